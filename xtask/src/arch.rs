@@ -16,6 +16,14 @@ impl Arch {
             Self::Arm64 => "aarch64",
         }
     }
+
+    /// The value of the kernel's `ARCH` variable.
+    pub fn kbuild_name(self) -> &'static str {
+        match self {
+            Self::Amd64 => "x86_64",
+            Self::Arm64 => "arm64",
+        }
+    }
 }
 
 /// Debian's name.

@@ -1,4 +1,6 @@
-//! The kernels that guests boot: Debian's, fetched by name, or an image of the user's.
+//! The kernels that guests boot: Debian's, one built from its source, or an image of the user's.
+
+mod built;
 
 use std::ffi::OsStr;
 use std::path::{self, Path, PathBuf};
@@ -6,6 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
+pub use self::built::RECIPES;
 use crate::arch::Arch;
 use crate::debian::Archive;
 use crate::{cache, files, packages, process};
@@ -87,8 +90,9 @@ impl Stock {
     pub fn named(name: &str) -> Result<&'static Self> {
         let found = STOCK.iter().find(|stock| stock.name == name);
         found.with_context(|| {
-            let names = STOCK.map(|stock| stock.name).join(", ");
-            format!("there is no kernel {name}; name one of {names}, or an image file")
+            let stock = STOCK.map(|stock| stock.name).join(", ");
+            let built = RECIPES.map(|recipe| recipe.name).join(", ");
+            format!("there is no kernel {name}; name one of {stock}, {built}, or an image file")
         })
     }
 
@@ -156,8 +160,11 @@ impl Stock {
 }
 
 impl Kernel {
-    /// The stock kernel `name`, fetched unless it is in the cache.
+    /// The kernel `name`, which is fetched or built unless it is in the cache.
     pub fn fetch(name: &str) -> Result<Self> {
+        if let Some(recipe) = RECIPES.iter().find(|recipe| recipe.name == name) {
+            return recipe.kernel();
+        }
         let stock = Stock::named(name)?;
         let tree = cache::entry(&format!("kernel-{name}"), |tree| stock.fetch_into(tree))
             .with_context(|| format!("cannot fetch kernel {name} from Debian's {}", stock.suite))?;

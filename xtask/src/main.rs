@@ -16,6 +16,7 @@ mod module;
 mod packages;
 mod process;
 mod run;
+mod sandbox;
 mod service;
 mod shell;
 mod stress;

@@ -1,7 +1,4 @@
 //! Builds and lints the test module, `kspan_stall`.
-//!
-//! Debian's header packages bring programs that need a newer C library than this machine may
-//! have, so the build runs in a sandbox whose root is an unpacked Debian with its compilers.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,14 +6,13 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::arch::Arch;
-use crate::debian::{Archive, TOOLS_SUITE};
 use crate::kernel::{Headers, Kernel};
-use crate::{cache, files, packages, process, workspace};
+use crate::sandbox::{self, Sandbox};
+use crate::{cache, files, process, workspace};
 
 const SOURCES: [&str; 6] =
     ["Kbuild", "stall.h", "control.c", "interrupts.c", "syscalls.c", "threads.c"];
 const OBJECT: &str = "kspan_stall.ko";
-const GCC: &str = "gcc-14";
 /// sparse cannot parse the headers of newer kernels.
 const LINT_KERNEL: &str = "6.1";
 
@@ -68,13 +64,11 @@ impl Sources {
 
 /// The command that builds the sources in `folder`.
 fn make(arch: Arch, headers: &Headers, folder: &Path) -> Result<Command> {
-    let prefix = format!("{}-linux-gnu-", arch.machine());
     let mut make = sandbox(headers, folder)?;
     make.args(["make", "-C"])
         .arg(format!("/usr/src/linux-headers-{}", headers.release))
         .args(["M=/build", "modules", "CONFIG_DEBUG_INFO_BTF_MODULES="])
-        .arg(format!("CROSS_COMPILE={prefix}"))
-        .arg(format!("CC={prefix}{GCC}"));
+        .args(sandbox::kbuild_variables(arch));
     Ok(make)
 }
 
@@ -114,41 +108,8 @@ fn find_btf(image: &[u8]) -> Option<&[u8]> {
 
 /// A command that runs its arguments among the compilers and `headers`, in `folder` as /build.
 fn sandbox(headers: &Headers, folder: &Path) -> Result<Command> {
-    packages::install(&["bubblewrap"])?;
-    process::capture(Command::new("bwrap").args(["--ro-bind", "/", "/", "true"]))
-        .context("bubblewrap cannot make a sandbox; allow it user namespaces, or run as root")?;
-    let compilers = cache::entry("module-compilers", |tree| {
-        let cross_gcc = format!("{GCC}-aarch64-linux-gnu");
-        let mut wanted = vec![GCC, &cross_gcc, "make", "pahole", "sparse", "libssl3t64"];
-        wanted.extend(["bash", "coreutils", "dash", "diffutils", "findutils"]);
-        wanted.extend(["gawk", "grep", "sed"]);
-        Archive::open(TOOLS_SUITE, Arch::Amd64)?.unpack_with_dependencies(&wanted, tree)?;
-        Ok(std::os::unix::fs::symlink("gawk", tree.join("usr/bin/awk"))?)
-    })?;
-
-    let mut bwrap = Command::new("bwrap");
-    // The root is put together from the two trees, which meet only in these folders.
-    for (tree, parent, prefix) in [
-        (&compilers, "usr", ""),
-        (&compilers, "usr/lib", ""),
-        (&headers.tree, "usr/lib", "linux-kbuild-"),
-        (&headers.tree, "usr/src", "linux-headers-"),
-    ] {
-        for path in files::list(&tree.join(parent))? {
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            if path.is_dir() && name.starts_with(prefix) && !["lib", "src"].contains(&&*name) {
-                bwrap.arg("--ro-bind").arg(&path).arg(format!("/{parent}/{name}"));
-            }
-        }
-    }
-    for name in ["bin", "lib", "lib64"] {
-        bwrap.args(["--symlink", &format!("usr/{name}"), name]);
-    }
-    bwrap
-        .args(["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"])
-        .arg("--bind")
-        .args([folder, Path::new("/build")])
-        .args(["--chdir", "/build", "--die-with-parent", "--clearenv"])
-        .args(["--setenv", "PATH", "/usr/bin", "--"]);
-    Ok(bwrap)
+    let mut sandbox = Sandbox::new("module-compilers", &[Arch::Amd64, Arch::Arm64], &["sparse"])?;
+    sandbox.add_folders(&headers.tree, "usr/lib", "linux-kbuild-")?;
+    sandbox.add_folders(&headers.tree, "usr/src", "linux-headers-")?;
+    Ok(sandbox.command(folder))
 }

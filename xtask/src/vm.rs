@@ -106,10 +106,13 @@ fn choose_kernel(options: &Options) -> Result<Kernel> {
 
 fn list() -> io::Result<()> {
     let mut stdout = io::stdout().lock();
-    let mut row = |name, suite, models: &str| writeln!(stdout, "{name:<11}{suite:<19}{models}");
+    let mut row = |name, suite, models: &str| writeln!(stdout, "{name:<16}{suite:<19}{models}");
     row("kernel", "Debian suite", "models (default first)")?;
     for stock in kernel::STOCK {
         row(stock.name, stock.suite, &kernel::model_names(stock.models))?;
+    }
+    for recipe in kernel::RECIPES {
+        row(recipe.name, recipe.suite, &kernel::model_names(recipe.models))?;
     }
     Ok(())
 }
