@@ -3,6 +3,16 @@
 use crate::codegen::clear_words;
 use crate::{Cpu, Event, Kind, Machine, Origin};
 
+/// Whether the `preempt_count` of an interrupt handler is that of an NMI.
+///
+/// The fields above the softirq count have moved between kernels. In every layout an interrupt
+/// sets one bit there, and an NMI sets a bit of its own as well.
+#[inline(always)]
+pub fn is_nmi(preempt_count: u32) -> bool {
+    let nesting = preempt_count >> 16;
+    nesting & nesting.wrapping_sub(1) != 0
+}
+
 /// The hard interrupt that a CPU is handling.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -110,6 +120,5 @@ impl Cpu {
             machine.emit(Event::End, span, &mut self.stats);
         }
         self.split().1.observe(Kind::Hardirq, kernel_ns);
-        self.stand_in_for_sampler(machine, now_ns);
     }
 }

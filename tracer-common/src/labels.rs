@@ -95,7 +95,7 @@ labels! {
     Loss {
         /// The ring buffer had no room for a record.
         RingFull = "ring_full",
-        /// A task's spans could not be saved at a context switch.
+        /// The table of tasks had no room for one.
         TaskState = "task_state",
         /// A span was found to be over although its exit hook had not run.
         MissedExit = "missed_exit",

@@ -9,10 +9,15 @@ use crate::{Class, Cpu, Event, Kind, Machine, Origin, Span, Task};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SamplerClock {
     pub last_ns: u64,
+    /// The last sample that the timer took itself, and not an interrupt in its place.
+    pub timer_ns: u64,
     pub period_ns: u64,
     /// The two samples on either side of the latest gap that matters.
     pub gap_from_ns: u64,
     pub gap_to_ns: u64,
+    /// Nonzero if perf stopped the sampler after its last sample. It allows only so many samples
+    /// between two ticks, and an idle CPU has no ticks. The time until it resumes is no gap.
+    pub throttled: u64,
     steal_ns: u64,
     interrupts_ns: u64,
 }
@@ -22,12 +27,20 @@ impl SamplerClock {
     pub(crate) const fn on_time() -> Self {
         Self {
             last_ns: 0,
+            timer_ns: 0,
             period_ns: u32::MAX as u64,
             gap_from_ns: 0,
             gap_to_ns: 0,
+            throttled: 0,
             steal_ns: 0,
             interrupts_ns: 0,
         }
+    }
+
+    /// Whether the sampler was running after its last sample, so that lateness means a stall.
+    #[inline(always)]
+    pub fn is_running(&self) -> bool {
+        self.last_ns != 0 && self.throttled == 0
     }
 
     /// How long the sampler has been due at `now_ns`. Up to a period's lateness is only jitter.
@@ -76,6 +89,8 @@ pub struct Sighting {
     pub maybe_softirq: bool,
     pub in_guest: bool,
     pub others_wait: bool,
+    /// The stack starts with the frames of an interrupt that stands in for the sampler.
+    pub under_interrupt: bool,
 }
 
 impl Sighting {
@@ -97,7 +112,7 @@ impl Accounts<'_> {
     #[inline(always)]
     fn note_sample(&mut self, now_ns: u64) {
         let gap_ns = self.sampler.overdue_ns(now_ns);
-        if gap_ns != 0 && self.sampler.last_ns != 0 {
+        if gap_ns != 0 && self.sampler.is_running() {
             self.stats.sampler_gap_ns += gap_ns;
             self.sampler.note_gap_until(now_ns);
         }
@@ -105,9 +120,9 @@ impl Accounts<'_> {
     }
 
     #[inline(always)]
-    fn confirm(&mut self, machine: &impl Machine, span: &mut Span, others_wait: bool) {
+    fn confirm(&mut self, machine: &impl Machine, span: &mut Span, sighting: &Sighting) {
         let times = &mut span.times;
-        times.starving_ns = if others_wait {
+        times.starving_ns = if sighting.others_wait {
             (times.starving_ns + self.sampler.period_ns).min(times.unpreempted_ns)
         } else {
             0
@@ -119,7 +134,9 @@ impl Accounts<'_> {
         if span.times.total.kernel_ns >= machine.threshold_ns() {
             span.recorded = true;
             span.recorded_awake = true;
+            span.under_interrupt = sighting.under_interrupt;
             machine.emit(Event::Sample, span, self.stats);
+            span.under_interrupt = false;
         }
     }
 }
@@ -129,7 +146,7 @@ impl Cpu {
     /// event to show that the task got anywhere.
     #[inline(always)]
     fn blind_ns(&self, until_ns: u64) -> u64 {
-        if self.sampler.last_ns == 0 {
+        if !self.sampler.is_running() {
             return 0;
         }
         let quiet_ns = until_ns.saturating_sub(self.switched_ns.max(self.task.base.settled_ns));
@@ -137,22 +154,18 @@ impl Cpu {
         self.sampler.overdue_ns(until_ns).min(quiet_ns).saturating_sub(interrupts_ns)
     }
 
-    /// Samples a long softirq from the end of a hard interrupt, if the sampler is due and has not
-    /// run. The kernel skips it for as long as a softirq sits on a classic tracepoint's program.
+    /// Whether the hard interrupt that is ending has to take the sample, because that was due
+    /// when the interrupt began and the sampler has not run in it. There are two ways to get here.
+    ///
+    /// After a path has kept interrupts off, the timer need not be the first to arrive. Another
+    /// interrupt can start a softirq or a switch, and the sampler would then see only that.
+    ///
+    /// The kernel also skips the sampler while a classic tracepoint's program or a map syscall is
+    /// under way on this CPU. That can last: a softirq may sit on top, or the task be preempted.
     #[inline(always)]
-    pub(crate) fn stand_in_for_sampler(&mut self, machine: &impl Machine, now_ns: u64) {
-        let (Task { softirq, .. }, mut accounts) = self.split();
-        let SamplerClock { last_ns, period_ns, .. } = *accounts.sampler;
-        if softirq.is_open()
-            && last_ns != 0
-            && now_ns >= last_ns.max(softirq.started_ns) + period_ns
-        {
-            accounts.deduct_steal(machine, softirq);
-            accounts.note_sample(now_ns);
-            softirq.under_interrupt = true;
-            accounts.confirm(machine, softirq, false);
-            softirq.under_interrupt = false;
-        }
+    pub fn needs_stand_in(&self) -> bool {
+        let SamplerClock { last_ns, period_ns, .. } = self.sampler;
+        self.hardirq.entered_ns >= last_ns + period_ns && last_ns != 0
     }
 
     /// Takes one sample. Interrupts are off, but a hook may be half done underneath.
@@ -187,7 +200,7 @@ impl Cpu {
 
         if softirq.is_open() {
             if sighting.maybe_softirq {
-                accounts.confirm(machine, softirq, sighting.others_wait);
+                accounts.confirm(machine, softirq, sighting);
                 return;
             }
             accounts.discard_leftover(machine, softirq);
@@ -202,7 +215,7 @@ impl Cpu {
             } else if base.origin.vcpu && (base.ran_guest || sighting.in_guest) {
                 accounts.discard(machine, base);
             } else {
-                accounts.confirm(machine, base, sighting.others_wait);
+                accounts.confirm(machine, base, sighting);
             }
         }
         if base.is_closed() && sighting.in_span {
@@ -215,7 +228,7 @@ impl Cpu {
             if was_hidden {
                 base.run_unsampled_until(ran_until_ns);
                 base.deduct_steal(steal_ns, period_ns);
-                accounts.confirm(machine, base, sighting.others_wait);
+                accounts.confirm(machine, base, sighting);
             }
         }
     }

@@ -94,6 +94,15 @@ pub struct Resched {
     request: Request,
 }
 
+/// A task's thread flags as they were before `sched_set_need_resched_tp` fired for `bit`.
+///
+/// The event fires only for a flag that was clear. Linux 7.3.6 and later have set it by then,
+/// and earlier kernels are about to.
+#[inline(always)]
+pub fn flags_before_request(thread_flags: u64, bit: u64) -> u64 {
+    thread_flags & !1u64.wrapping_shl(bit as u32)
+}
+
 /// Moves a span, and copies no more than the phase of a closed one.
 #[inline(always)]
 fn transfer(from: &mut Span, to: &mut Span) {
@@ -139,8 +148,8 @@ impl Accounts<'_> {
 }
 
 impl Cpu {
-    /// The first half of a switch. `saved` is `None` for the idle task, for a dead one, and when
-    /// the kernel has no room for the task's state.
+    /// The first half of a switch. `saved` is `None` for the idle task, and when there is no
+    /// room for the task's state.
     #[inline(always)]
     pub fn switch_out(
         &mut self,
@@ -253,10 +262,13 @@ impl Cpu {
         }
     }
 
-    /// Drops a request that the scheduler made of itself, and cleared without a switch.
+    /// Drops a request that the scheduler made of itself, and cleared without a switch. The running
+    /// task then has neither the urgent flag nor the lazy one, which follows it.
     #[inline(always)]
-    pub fn forget_resched(&mut self) {
-        self.resched.requested_ns = 0;
+    pub fn forget_cleared_resched(&mut self, thread_flags: u64, urgent_bit: u64) {
+        if thread_flags.wrapping_shr(urgent_bit as u32) & 0b11 == 0 {
+            self.resched.requested_ns = 0;
+        }
     }
 
     /// The scheduler starts, though it may pick the same task again. Returns the request that it

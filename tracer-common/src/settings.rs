@@ -38,6 +38,11 @@ pub struct Layout {
     pub regs_original_result: u32,
     /// Only PREEMPT_RT counts softirq nesting in the task.
     pub task_softirq_count: u32,
+    /// Only arm64 keeps `preempt_count` in the task, and only its NMIs fire interrupt events.
+    pub task_preempt_count: u32,
+    /// Where a sampler's context points to its perf event, and where that counts its interrupts.
+    pub sample_event: u32,
+    pub event_interrupts: u32,
     pub task_cfs_rq: u32,
     pub cfs_rq_rq: u32,
     pub rq_nr_running: u32,
@@ -48,10 +53,13 @@ pub struct Layout {
     pub kthread_data: u32,
     pub worker_current_func: u32,
     pub task_cgroups: u32,
-    pub css_set_cgroup: u32,
+    /// Where a task's set of cgroups points into the hierarchy that kspan reports.
+    pub css_set_state: u32,
+    pub state_cgroup: u32,
     pub cgroup_node: u32,
     pub node_parent: u32,
     pub node_name: u32,
+    pub node_id: u32,
 
     // Switches: 0 or 1.
     /// Whether `sched_switch` passes the state of the outgoing task.
@@ -60,6 +68,8 @@ pub struct Layout {
     pub can_read_memory: u32,
     /// Whether the word below a task's user registers is a return address into its entry point.
     pub entry_below_regs: u32,
+    /// Whether cgroups come from a hierarchy of version 1.
+    pub cgroup_v1: u32,
     /// Whether to count scheduler usage by process name.
     pub by_comm: u32,
     /// Whether to count scheduler usage by cgroup.

@@ -177,7 +177,7 @@ impl World {
         }
     }
 
-    fn sample(&mut self) {
+    fn sample(&mut self, under_interrupt: bool) {
         let syscall = self.call.map(|call| call.number);
         let sighting = Sighting {
             in_span: syscall.is_some(),
@@ -191,6 +191,7 @@ impl World {
             maybe_softirq: self.in_softirq,
             in_guest: false,
             others_wait: true,
+            under_interrupt,
         };
         self.sample_due_ns = self.machine.now_ns() + PERIOD_NS;
         let (cpu, machine) = self.slot();
@@ -212,7 +213,7 @@ impl World {
                     self.run(part_ns);
                     ns -= part_ns;
                     if ns > 0 {
-                        self.sample();
+                        self.sample(false);
                     }
                 }
             }
@@ -237,7 +238,7 @@ impl World {
                 cpu.enter_hardirq(machine, 0xec);
                 self.pass(ns, |call| &mut call.interrupted_ns);
                 if self.machine.now_ns() >= self.sample_due_ns {
-                    self.sample();
+                    self.sample(false);
                 }
                 let (cpu, machine) = self.slot();
                 cpu.exit_hardirq(machine);
@@ -247,6 +248,10 @@ impl World {
                     self.run(PERIOD_NS);
                     let (cpu, machine) = self.slot();
                     cpu.enter_hardirq(machine, 0xec);
+                    if cpu.needs_stand_in() {
+                        self.sample(true);
+                    }
+                    let (cpu, machine) = self.slot();
                     cpu.exit_hardirq(machine);
                 }
             }
@@ -364,6 +369,48 @@ proptest! {
         samples.retain(|(event, span)| *event == Event::Sample && span.origin.kind == Kind::Softirq && span.under_interrupt);
         prop_assert_eq!(samples.len() as u64, periods);
         prop_assert_eq!(samples.pop().unwrap().1.times.current.confirmed_ns(), periods * PERIOD_NS);
+    }
+
+    #[test]
+    fn a_run_with_interrupts_off_gets_its_stack_even_if_a_softirq_comes_before_the_sampler(off in 3 * PERIOD_NS..99 * PERIOD_NS) {
+        let softirq = Step::Softirq { lost: false };
+        let other_interrupt = Step::RunWithSamplerSkipped { periods: 1 };
+        let cross = Step::Cross { number: 0, lost: false };
+        let world = World::after(&[Step::Run(1), cross, Step::RunWithInterruptsOff(off), other_interrupt, softirq, Step::Hardirq(1), softirq, cross]);
+        let records = world.machine.records.into_inner();
+        let (_, sampled) = records.iter().find(|(event, span)| *event == Event::Sample && span.origin.kind == Kind::Syscall).unwrap();
+        prop_assert_eq!(sampled.times.current.unsampled_ns, off + 1);
+    }
+
+    #[test]
+    fn a_throttled_sampler_leaves_no_gap(asleep in 3 * PERIOD_NS..99 * PERIOD_NS, throttled: bool) {
+        let mut world = World::after(&[Step::Run(1)]);
+        world.cpus[0].sampler.throttled = throttled.into();
+        world.take(Step::RunWithInterruptsOff(asleep));
+        world.sample(false);
+        prop_assert_eq!(world.cpus[0].stats.sampler_gap_ns == 0, throttled);
+    }
+
+    #[test]
+    fn a_request_is_timed_from_itself_whether_its_flag_is_set_before_or_after_its_event(is_set: bool, delay in 1..PERIOD_NS) {
+        const URGENT: u64 = 4;
+        let mut world = World::after(&[]);
+        let (cpu, machine) = world.slot();
+        // The scheduler asked this of itself, and then cleared it with no switch.
+        cpu.request_resched(machine, false);
+        machine.now_ns.update(|now_ns| now_ns + 99 * PERIOD_NS);
+        cpu.forget_cleared_resched(flags_before_request(u64::from(is_set) << URGENT, URGENT), URGENT);
+        cpu.request_resched(machine, false);
+        machine.now_ns.update(|now_ns| now_ns + delay);
+        prop_assert_eq!(cpu.enter_scheduler(machine), Some((Request::Immediate, delay)));
+    }
+
+    #[test]
+    fn an_nmi_is_told_from_an_interrupt_in_either_layout_of_preempt_count(low_fields: u16, (hardirq, nmi) in prop::sample::select(vec![(16, 20), (24, 28)])) {
+        let in_interrupt = u32::from(low_fields) + (1 << hardirq);
+        prop_assert!(!is_nmi(in_interrupt));
+        // An NMI counts as an interrupt as well, whether or not it lands on one.
+        prop_assert!(is_nmi(in_interrupt + (1 << nmi)) && is_nmi(in_interrupt + (1 << hardirq) + (1 << nmi)));
     }
 
     #[test]

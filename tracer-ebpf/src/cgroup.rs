@@ -1,13 +1,34 @@
 //! The path of the current task's cgroup, read in the kernel because the cgroup may be gone by the
 //! time that the daemon looks.
 
-use aya_ebpf::helpers::generated::bpf_probe_read_kernel_str;
+use aya_ebpf::helpers::generated::{bpf_get_current_cgroup_id, bpf_probe_read_kernel_str};
 use tracer_common::CgroupPath;
 
-use crate::kernel::{Object, layout, read_word};
+use crate::kernel::{layout, read_word};
 use crate::task::Task;
 
 const DEEPEST: usize = 12;
+
+/// The address of the folder in cgroupfs of the current task's cgroup.
+#[inline(always)]
+fn current_node() -> u64 {
+    let set = read_word(Task::current().address() + u64::from(layout!(task_cgroups)));
+    // Version 1 points to a controller's state, and version 2 to the cgroup. A cgroup starts with
+    // a state of its own that points back to it, so the same step serves both.
+    let state = read_word(set + u64::from(layout!(css_set_state)));
+    let cgroup = read_word(state + u64::from(layout!(state_cgroup)));
+    read_word(cgroup + u64::from(layout!(cgroup_node)))
+}
+
+#[inline(always)]
+pub fn current_id() -> u64 {
+    if layout!(cgroup_v1) != 0 && layout!(can_read_memory) != 0 {
+        read_word(current_node() + u64::from(layout!(node_id)))
+    } else {
+        // SAFETY: the helper has no preconditions.
+        unsafe { bpf_get_current_cgroup_id() }
+    }
+}
 
 #[inline(always)]
 pub fn read_path(path: &mut CgroupPath) {
@@ -36,9 +57,7 @@ fn walk_to_root(path: &mut CgroupPath) {
     if layout!(can_read_memory) == 0 || layout!(task_cgroups) == 0 {
         return;
     }
-    let set: Object = Task::current().object().field(layout!(task_cgroups));
-    let cgroup: Object = set.field(layout!(css_set_cgroup));
-    let mut node = read_word(cgroup.as_ptr() as u64 + u64::from(layout!(cgroup_node)));
+    let mut node = current_node();
     for _ in 0..DEEPEST {
         let parent = read_word(node + u64::from(layout!(node_parent)));
         if parent == 0 {

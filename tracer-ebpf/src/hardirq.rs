@@ -1,14 +1,27 @@
 //! Hard interrupts: device handlers, x86's system vectors, and the timer callbacks inside them.
+//!
+//! arm64's pseudo-NMIs fire the same events, in the middle of other handlers and of hooks that
+//! count on interrupts being off. They are passed over, as x86's NMIs are, which have no events.
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
 use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 
 use crate::kernel::{Object, argument, layout, on_this_cpu};
-use crate::sched;
+use crate::task::Task;
+use crate::{sampler, sched};
+
+#[inline(always)]
+fn is_nmi() -> bool {
+    // The first test is a constant, which spares x86 the look-up of the task.
+    layout!(task_preempt_count) != 0 && Task::current().is_under_nmi()
+}
 
 #[inline(always)]
 fn enter(context: &impl EbpfContext, name: u64) {
+    if is_nmi() {
+        return;
+    }
     on_this_cpu(context, |cpu, kernel| {
         sched::catch_up(cpu, kernel);
         cpu.enter_hardirq(kernel, name);
@@ -33,7 +46,14 @@ fn kspan_vector_entry(context: RawTracePointContext) -> u32 {
 /// The exit of handlers and vectors alike.
 #[raw_tracepoint]
 fn kspan_irq_exit(context: RawTracePointContext) -> u32 {
-    on_this_cpu(&context, |cpu, kernel| cpu.exit_hardirq(kernel));
+    if !is_nmi() {
+        on_this_cpu(&context, |cpu, kernel| {
+            if cpu.needs_stand_in() {
+                sampler::stand_in(&context, cpu, kernel);
+            }
+            cpu.exit_hardirq(kernel);
+        });
+    }
     0
 }
 

@@ -21,6 +21,7 @@ mod record;
 mod recording;
 mod resched;
 mod sampler;
+mod saved;
 mod sched;
 mod signal;
 mod softirq;

@@ -3,24 +3,16 @@
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, fentry};
 use aya_ebpf::programs::{BtfTracePointContext, FEntryContext};
-use tracer_common::Cpu;
+use tracer_common::flags_before_request;
 
 use crate::kernel::{Object, argument, layout, on_this_cpu};
 use crate::task::Task;
 use crate::{maps, recording};
 
-/// A request counts only while the task still has its urgent or its lazy flag.
+/// Runs on any CPU, under the run-queue lock of the one that is to reschedule. `flags` are the
+/// thread flags that `task` had before this request for `bit`.
 #[inline(always)]
-fn forget_if_cleared(cpu: &mut Cpu, task: Task, urgent_bit: u64) {
-    if task.thread_flags().wrapping_shr(urgent_bit as u32) & 0b11 == 0 {
-        cpu.forget_resched();
-    }
-}
-
-/// Runs on any CPU, under the run-queue lock of the one that is to reschedule, and just before
-/// the flag is set. A request for a flag that is set already changes nothing.
-#[inline(always)]
-fn request(context: &impl EbpfContext, task: Task, target: u32, bit: u64) {
+fn request(context: &impl EbpfContext, task: Task, flags: u64, target: u32, bit: u64) {
     let Some(settings) = maps::settings() else { return };
     // The bit numbers are not in BTF and have moved, but the lazy one always follows the urgent one.
     if bit < settings.urgent_bit {
@@ -29,7 +21,7 @@ fn request(context: &impl EbpfContext, task: Task, target: u32, bit: u64) {
     if !task.is_idle()
         && let Some(cpu) = maps::cpu(target)
     {
-        forget_if_cleared(cpu, task, settings.urgent_bit);
+        cpu.forget_cleared_resched(flags, settings.urgent_bit);
         on_this_cpu(context, |_, kernel| cpu.request_resched(kernel, bit > settings.urgent_bit));
     }
 }
@@ -37,7 +29,9 @@ fn request(context: &impl EbpfContext, task: Task, target: u32, bit: u64) {
 #[btf_tracepoint]
 fn kspan_need_resched(context: BtfTracePointContext) -> u32 {
     let target = argument::<u64>(&context, 1) as u32;
-    request(&context, argument(&context, 0), target, argument::<u64>(&context, 2) & 0xff);
+    let task: Task = argument(&context, 0);
+    let bit = argument::<u64>(&context, 2) & 0xff;
+    request(&context, task, flags_before_request(task.thread_flags(), bit), target, bit);
     0
 }
 
@@ -45,15 +39,16 @@ fn kspan_need_resched(context: BtfTracePointContext) -> u32 {
 #[fentry]
 fn kspan_resched_curr(context: FEntryContext) -> u32 {
     let queue: Object = argument(&context, 0);
-    let (task, target) = (queue.field(layout!(rq_curr)), queue.field(layout!(rq_cpu)));
-    request(&context, task, target, argument::<u64>(&context, 1) & 0xff);
+    let task: Task = queue.field(layout!(rq_curr));
+    let target = queue.field(layout!(rq_cpu));
+    request(&context, task, task.thread_flags(), target, argument::<u64>(&context, 1) & 0xff);
     0
 }
 
 #[btf_tracepoint]
 fn kspan_sched_entry(context: BtfTracePointContext) -> u32 {
     on_this_cpu(&context, |cpu, kernel| {
-        forget_if_cleared(cpu, Task::current(), kernel.settings.urgent_bit);
+        cpu.forget_cleared_resched(Task::current().thread_flags(), kernel.settings.urgent_bit);
         if let Some((request, delay_ns)) = cpu.enter_scheduler(kernel)
             && recording::is_on()
         {

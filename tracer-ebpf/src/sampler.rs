@@ -7,7 +7,7 @@ use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::warn;
 use tracer_common::{Class, Cpu, Kind, Loss, NAME_INTERRUPT, NAME_SIGNAL, Origin, Sighting};
 
-use crate::kernel::{Kernel, layout, on_this_task};
+use crate::kernel::{Kernel, layout, on_this_task, read_word};
 use crate::task::Task;
 
 /// Whether the timer interrupted kernel code, which alone has a kernel stack; else an errno.
@@ -21,9 +21,22 @@ fn interrupted_kernel(context: &PerfEventContext) -> Result<bool, i64> {
     }
 }
 
+/// Whether perf has throttled the event with this sample, which it does before it runs the program.
+#[inline(always)]
+fn is_throttled(context: &PerfEventContext) -> bool {
+    const MAX_INTERRUPTS: u64 = u64::MAX;
+    // A CPU that is not idle has a tick soon, and that restarts the event.
+    if layout!(can_read_memory) == 0 || layout!(event_interrupts) == 0 || !Task::current().is_idle()
+    {
+        return false;
+    }
+    let event = read_word(context.as_ptr() as u64 + u64::from(layout!(sample_event)));
+    read_word(event + u64::from(layout!(event_interrupts))) == MAX_INTERRUPTS
+}
+
 /// The span that a user task's registers put it in.
 #[inline(always)]
-fn user_origin(context: &PerfEventContext, cpu: &mut Cpu, kernel: &Kernel, task: Task) -> Origin {
+fn user_origin(context: &impl EbpfContext, cpu: &mut Cpu, kernel: &Kernel, task: Task) -> Origin {
     let registers = task.user_registers();
     let mut origin = match registers.syscall() {
         _ if task.is_being_killed() => Origin::new(Kind::Return, NAME_SIGNAL),
@@ -44,7 +57,7 @@ fn user_origin(context: &PerfEventContext, cpu: &mut Cpu, kernel: &Kernel, task:
 }
 
 #[inline(always)]
-fn sight(context: &PerfEventContext, cpu: &mut Cpu, kernel: &Kernel, in_kernel: bool) -> Sighting {
+fn sight(context: &impl EbpfContext, cpu: &mut Cpu, kernel: &Kernel, in_kernel: bool) -> Sighting {
     let task = Task::current();
     let mut sighting = Sighting {
         in_span: false,
@@ -55,6 +68,7 @@ fn sight(context: &PerfEventContext, cpu: &mut Cpu, kernel: &Kernel, in_kernel: 
         maybe_softirq: in_kernel && task.maybe_in_softirq(),
         in_guest: task.is_in_guest() || kernel.settings.guest_entries_seen == 0,
         others_wait: task.others_wait(),
+        under_interrupt: false,
     };
     if task.is_idle() {
         return sighting;
@@ -75,12 +89,26 @@ fn sight(context: &PerfEventContext, cpu: &mut Cpu, kernel: &Kernel, in_kernel: 
     sighting
 }
 
+/// Takes a sample from the end of a hard interrupt; `Cpu::needs_stand_in` says when and why.
+#[inline(always)]
+pub fn stand_in(context: &impl EbpfContext, cpu: &mut Cpu, kernel: &Kernel) {
+    let mut sighting = sight(context, cpu, kernel, true);
+    sighting.under_interrupt = true;
+    // From here, user code looks the same as the way back from an earlier interrupt.
+    if sighting.base.kind == Kind::Return && sighting.base.name == NAME_INTERRUPT {
+        sighting.in_span = false;
+    }
+    cpu.sample(kernel, kernel.settings.period_ns, &sighting);
+}
+
 #[perf_event]
 fn kspan_sample(context: PerfEventContext) -> u32 {
     on_this_task(&context, |cpu, kernel| match interrupted_kernel(&context) {
         Ok(in_kernel) => {
             let sighting = sight(&context, cpu, kernel, in_kernel);
             cpu.sample(kernel, kernel.settings.period_ns, &sighting);
+            cpu.sampler.timer_ns = cpu.sampler.last_ns;
+            cpu.sampler.throttled = is_throttled(&context).into();
         }
         Err(errno) => {
             cpu.stats.lose(Loss::Stack);

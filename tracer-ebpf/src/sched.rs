@@ -2,11 +2,19 @@
 
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
-use tracer_common::{Class, Context, Cpu, Departure, Kind, Loss, Machine, SwitchReason, element};
+use tracer_common::{Class, Context, Cpu, Departure, Kind, Machine, Saved, SwitchReason, element};
 
 use crate::kernel::{Kernel, argument, layout, on_this_cpu};
 use crate::task::Task;
-use crate::{maps, recording, usage};
+use crate::{recording, saved, usage};
+
+/// Runs `body` on a task's saved state, if it has any.
+#[inline(always)]
+fn with_state<T>(state: Option<*mut Saved>, body: impl FnOnce(Option<&mut Saved>) -> T) -> T {
+    // SAFETY: the task is on this CPU, or its run queue is locked, and interrupts are off. So no
+    // other program writes its state meanwhile.
+    body(state.map(|state| unsafe { &mut *state }))
+}
 
 /// What the switch of a runnable task interrupts, or `None` if the task is yielding.
 ///
@@ -63,33 +71,35 @@ fn switch_out(context: &BtfTracePointContext, cpu: &mut Cpu, kernel: &Kernel, no
     let preempt = argument::<u64>(context, 0) != 0;
     let task: Task = argument(context, 1);
     let departure = departure(context);
-    let mut saved = None;
-    if !task.is_idle() {
-        let mut reason = SwitchReason::Sleep;
-        let mut preempted = None;
-        if departure == Departure::Runnable {
-            preempted = preempted_in(context, cpu, kernel, task, preempt);
-            reason =
-                if preempted.is_some() { SwitchReason::Preempted } else { SwitchReason::Yield };
-        }
-        if let Some(count) = element(&mut cpu.stats.switches, reason as usize) {
-            *count += 1;
-        }
-        if let Some(count) =
-            preempted.and_then(|at| element(&mut cpu.stats.preemptions, at as usize))
-        {
-            *count += 1;
-        }
-        saved = maps::saved(task);
-        if recording::is_on() {
-            recording::end_turn(context, &mut cpu.stats, saved.as_deref(), reason, preempted);
-        }
-        match &mut saved {
-            Some(saved) => usage::count_turn(&mut cpu.stats, task, saved, preempted),
-            None => cpu.stats.lose(Loss::TaskState),
-        }
+    if task.is_idle() {
+        return cpu.switch_out(kernel, departure, None, now_ns);
     }
-    cpu.switch_out(kernel, departure, saved, now_ns);
+    let mut reason = SwitchReason::Sleep;
+    let mut preempted = None;
+    if departure == Departure::Runnable {
+        preempted = preempted_in(context, cpu, kernel, task, preempt);
+        reason = if preempted.is_some() { SwitchReason::Preempted } else { SwitchReason::Yield };
+    }
+    if let Some(count) = element(&mut cpu.stats.switches, reason as usize) {
+        *count += 1;
+    }
+    if let Some(count) = preempted.and_then(|at| element(&mut cpu.stats.preemptions, at as usize)) {
+        *count += 1;
+    }
+    let is_in_span = !cpu.task.base.is_closed() || !cpu.task.softirq.is_closed();
+    let is_preempted_in_span = is_in_span && departure == Departure::Runnable;
+    with_state(saved::for_switch(task, is_preempted_in_span, &mut cpu.stats), |mut state| {
+        if recording::is_on() {
+            recording::end_turn(context, &mut cpu.stats, state.as_deref(), reason, preempted);
+        }
+        if let Some(state) = &mut state {
+            usage::count_turn(&mut cpu.stats, task, state, preempted);
+        }
+        cpu.switch_out(kernel, departure, state, now_ns);
+    });
+    if departure == Departure::Dead {
+        saved::forget(task);
+    }
 }
 
 /// Makes up for a switch whose event never came, if there was one. Interrupts must be off.
@@ -98,28 +108,32 @@ pub fn catch_up(cpu: &mut Cpu, kernel: &Kernel) {
     if cpu.missed_a_switch(kernel) {
         let since_ns = cpu.evict(kernel);
         let task = Task::current();
-        if let Some(saved) = maps::saved_if_any(task) {
-            let since_ns = since_ns.max(saved.runnable_ns());
-            cpu.switch_in(kernel, task.class(), Some(saved), since_ns);
-        }
+        with_state(saved::find(task), |state| {
+            if let Some(state) = state {
+                let since_ns = since_ns.max(state.runnable_ns());
+                cpu.switch_in(kernel, task.class(), Some(state), since_ns);
+            }
+        });
     }
 }
 
 #[btf_tracepoint]
 fn kspan_switch(context: BtfTracePointContext) -> u32 {
     on_this_cpu(&context, |cpu, kernel| {
-        if cpu.owner != argument::<Task>(&context, 1).as_ptr() as u64 {
+        if cpu.owner != argument::<Task>(&context, 1).address() {
             catch_up(cpu, kernel);
         }
         let now_ns = kernel.now_ns();
         switch_out(&context, cpu, kernel, now_ns);
         let next: Task = argument(&context, 2);
-        cpu.owner = next.as_ptr() as u64;
+        cpu.owner = next.address();
         let waited = if next.is_idle() {
             cpu.class = Class::Kthread;
             None
         } else {
-            cpu.switch_in(kernel, next.class(), maps::saved(next), now_ns)
+            with_state(saved::find(next), |state| {
+                cpu.switch_in(kernel, next.class(), state, now_ns)
+            })
         };
         if recording::is_on() {
             recording::hand_over(&mut cpu.stats, next, waited, now_ns);
@@ -130,18 +144,25 @@ fn kspan_switch(context: BtfTracePointContext) -> u32 {
 
 #[btf_tracepoint]
 fn kspan_wakeup(context: BtfTracePointContext) -> u32 {
-    if let Some(saved) = maps::saved(argument(&context, 0)) {
-        on_this_cpu(&context, |_, kernel| saved.wake(kernel));
-    }
+    with_state(saved::for_wakeup(argument(&context, 0)), |state| {
+        if let Some(state) = state {
+            on_this_cpu(&context, |_, kernel| state.wake(kernel));
+        }
+    });
     0
 }
 
 #[btf_tracepoint]
 fn kspan_wakeup_new(context: BtfTracePointContext) -> u32 {
-    if let Some(saved) = maps::saved(argument(&context, 0)) {
-        // A new task has had no faults, so even those of its first turn can be counted.
-        saved.faults_known = true;
-        on_this_cpu(&context, |_, kernel| saved.wake(kernel));
-    }
+    let task = argument(&context, 0);
+    // An earlier task at this address has left its state behind if its last switch was missed.
+    saved::forget(task);
+    with_state(saved::for_wakeup(task), |state| {
+        if let Some(state) = state {
+            // A new task has had no faults, so even those of its first turn can be counted.
+            state.faults_known = true;
+            on_this_cpu(&context, |_, kernel| state.wake(kernel));
+        }
+    });
     0
 }

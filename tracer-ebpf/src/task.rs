@@ -28,6 +28,12 @@ impl Task {
         self.0.as_ptr()
     }
 
+    /// Identifies the task for as long as it lives.
+    #[inline(always)]
+    pub fn address(self) -> u64 {
+        self.as_ptr() as u64
+    }
+
     #[inline(always)]
     pub fn object(self) -> Object {
         self.0
@@ -140,6 +146,13 @@ impl Task {
         const SOFTIRQ_OFFSET: u32 = 0x100;
         let offset = layout!(task_softirq_count);
         offset == 0 || self.0.field::<u32>(offset) & SOFTIRQ_OFFSET != 0
+    }
+
+    /// Whether this task, the current one, is under an NMI that fires the events of an interrupt.
+    #[inline(always)]
+    pub fn is_under_nmi(self) -> bool {
+        let offset = layout!(task_preempt_count);
+        offset != 0 && tracer_common::is_nmi(self.0.field(offset))
     }
 
     /// The run queue of the task's CPU. Rust programs cannot name a per-CPU variable.

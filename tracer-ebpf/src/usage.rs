@@ -1,7 +1,6 @@
 //! Scheduler usage by process name and by cgroup. The daemon keeps the tables from filling up.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use aya_ebpf::helpers::generated::bpf_get_current_cgroup_id;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{HashMap, PerCpuArray, PerCpuHashMap};
 use tracer_common::{CgroupPath, Comm, Context, Loss, Saved, Stats, Usage};
@@ -80,8 +79,7 @@ pub fn count_turn(stats: &mut Stats, task: Task, saved: &mut Saved, preempted: O
         usage.add_turn(wait_ns, faults, preempted);
     }
     if layout!(by_cgroup) != 0 {
-        // SAFETY: the helper has no preconditions.
-        let id = unsafe { bpf_get_current_cgroup_id() };
+        let id = cgroup::current_id();
         let usage = row(&CGROUPS, &id, || note_path(id)).unwrap_or_else(|| {
             stats.lose(Loss::TableFull);
             &mut stats.other_cgroups

@@ -3,26 +3,25 @@
 use core::hint::black_box;
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::macros::{btf_tracepoint, fentry, fexit};
+use aya_ebpf::macros::{btf_tracepoint, fentry, fexit, map};
+use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::{BtfTracePointContext, FEntryContext, FExitContext};
 use tracer_common::{
     Cpu, Departure, Event, Kind, Loss, Machine, Origin, WATCH_PLACEHOLDER, Watched,
 };
 
 use crate::kernel::{Kernel, argument, on_this_cpu};
-use crate::maps::{self, TaskStorage};
+use crate::maps::find_or_add;
 use crate::task::Task;
-use crate::{record, sched};
+use crate::{record, saved, sched};
 
-#[unsafe(link_section = ".maps")]
-#[unsafe(no_mangle)]
-static WATCHED: TaskStorage<{ size_of::<Watched>() / 8 }> = TaskStorage::new();
+/// The tasks that have called a watched function, by address. A function can be called under any
+/// lock, so this table too has its memory set aside; `saved` says why. Sized by the loader.
+#[map]
+static WATCHED: HashMap<u64, Watched> = HashMap::with_max_entries(1, 0);
 
-#[inline(always)]
-fn watched(task: Task, create: bool) -> Option<&'static mut Watched> {
-    // SAFETY: the map holds `Watched`.
-    unsafe { WATCHED.get(task, create) }
-}
+// SAFETY: all zeroes is a task with no call.
+static NO_CALLS: Watched = unsafe { core::mem::zeroed() };
 
 /// Runs a hook's body with the number of its watch, the call's place on the stack, and the task's
 /// state, which a hard interrupt does without.
@@ -38,7 +37,10 @@ fn on_this_call(
         }
         let mut task = None;
         if cpu.hardirq.entered_ns == 0 {
-            task = watched(Task::current(), true);
+            let state = find_or_add(&WATCHED, &kernel.task(), &NO_CALLS);
+            // SAFETY: the state is the running task's, and is removed only when that has died. A
+            // switch that cuts in changes only totals, which `Cpu::read` checks for.
+            task = state.map(|state| unsafe { &mut *state });
             if task.is_none() {
                 return cpu.stats.lose(Loss::TaskState);
             }
@@ -100,12 +102,22 @@ fn kspan_return(context: FExitContext) -> u32 {
 #[btf_tracepoint]
 fn kspan_watch_switch(context: BtfTracePointContext) -> u32 {
     on_this_cpu(&context, |cpu, _| {
-        if let Some(task) = watched(argument(&context, 1), false) {
-            task.switch_out(cpu, sched::departure(&context) == Departure::Runnable);
+        let previous = argument::<Task>(&context, 1).address();
+        let departure = sched::departure(&context);
+        if let Some(state) = WATCHED.get_ptr_mut(&previous) {
+            // SAFETY: the task is this CPU's, and interrupts are off.
+            unsafe { (*state).switch_out(cpu, departure == Departure::Runnable) };
+            if departure == Departure::Dead {
+                let _ = WATCHED.remove(&previous);
+            }
         }
-        let next = argument(&context, 2);
-        if let Some(task) = watched(next, false) {
-            task.switch_in(cpu, maps::saved_if_any(next).map_or(0, |saved| saved.last_wait_ns));
+        let next: Task = argument(&context, 2);
+        if let Some(state) = WATCHED.get_ptr_mut(&next.address()) {
+            // SAFETY: as above, for both tables.
+            unsafe {
+                let wait_ns = saved::find(next).map_or(0, |saved| (*saved).last_wait_ns);
+                (*state).switch_in(cpu, wait_ns);
+            }
         }
     });
     0

@@ -1,6 +1,7 @@
 //! The BPF programs as the daemon holds them: loading, attaching, and reading what they measure.
 
 mod hooks;
+mod missed;
 mod plan;
 mod recorder;
 mod ring;
@@ -16,8 +17,9 @@ use anyhow::{Context, Result};
 use aya::{Ebpf, EbpfLoader};
 use tracer_common::Layout;
 
+pub use self::hooks::Hook;
 use self::hooks::Hooks;
-pub use self::hooks::{Hook, MissedRuns};
+pub use self::missed::MissedRuns;
 pub use self::recorder::{Harvest, Recorder, SiteRing};
 pub use self::ring::Ring;
 use self::sampler::Sampler;
@@ -28,7 +30,7 @@ use self::watches::Watches;
 use crate::config::Watch;
 use crate::kernel::layout::Traits;
 use crate::kernel::preemption::Preemption;
-use crate::kernel::{cpus, privileges};
+use crate::kernel::{Unsupported, cpus, privileges, waiting};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/kspan.bpf.o");
 
@@ -63,9 +65,11 @@ pub struct Features {
     pub by_cgroup: bool,
     /// Syscalls have no hook, but for one at their exit while a span is suspect.
     pub syscalls_on_demand: bool,
+    /// How many tasks to keep state for, if not as many as suit the machine.
+    pub max_tasks: Option<u32>,
 }
 
-/// The attached programs. Dropping this detaches them, and nothing stays in the kernel.
+/// The loaded programs. Dropping this detaches them, and nothing stays in the kernel.
 pub struct Probes {
     ebpf: Ebpf,
     hooks: Hooks,
@@ -77,7 +81,8 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn attach(
+    /// Attaches nothing yet, and so never waits for the rest of the machine.
+    pub fn load(
         resolution: Resolution,
         features: Features,
         watches: &[Watch],
@@ -88,32 +93,46 @@ impl Probes {
         traits.layout.by_comm = features.by_comm.into();
         traits.layout.by_cgroup = features.by_cgroup.into();
         let slots = cpus::list("possible")?.last().map_or(1, |last| last + 1);
-        let ring_bytes = if slots > 32 { 4 << 20 } else { 2 << 20 };
+        let tasks = features.max_tasks.unwrap_or(default_max_tasks(slots));
+        let sizes = MapSizes {
+            slots,
+            ring_bytes: if slots > 32 { 4 << 20 } else { 2 << 20 },
+            tasks,
+            watching_tasks: if watches.is_empty() { 1 } else { tasks },
+        };
 
         let load = |layout| {
-            let mut ebpf = load_maps(layout, slots, ring_bytes)?;
+            let mut ebpf = load_maps(layout, sizes)?;
             let sampler = Sampler::load(&mut ebpf)?;
             anyhow::Ok((ebpf, sampler))
         };
-        let (mut ebpf, mut sampler) = load(traits.layout).or_else(|error| {
+        let (mut ebpf, sampler) = load(traits.layout).or_else(|error| {
             // Lockdown hides a helper, which only a load reveals.
             log::debug!("trying again without reading kernel memory: {error:#}");
             (traits.layout.can_read_memory, traits.layout.entry_below_regs) = (0, 0);
             load(traits.layout).map_err(|_| error)
         })?;
-        let shared = Arc::new(Shared::map(&mut ebpf, slots, ring_bytes)?);
+        let shared = Arc::new(Shared::map(&mut ebpf, slots, sizes.ring_bytes)?);
         shared.set_resolution(resolution, features);
 
         let (on_demand, watching) = (features.syscalls_on_demand, !watches.is_empty());
-        let mut hooks = Hooks::load(&mut ebpf, &traits, preemption, on_demand, watching)?;
-        sampler.maintain(resolution, &shared)?;
-        hooks.attach(&mut ebpf)?;
-        let watches = Watches::attach(&ebpf, watches)?;
-        if !watches.failures.is_empty() {
-            hooks.outcomes.insert(Hook::Watch, Err(watches.failures.join(". ")));
-        }
+        let hooks = Hooks::load(&mut ebpf, &traits, preemption, on_demand, watching)?;
+        let watches = Watches::prepare(&ebpf, watches)?;
         let (ring, tables) = (Ring::take(&mut ebpf)?, UsageTables::take(&mut ebpf)?);
         Ok((Self { ebpf, hooks, sampler, watches, features, traits, shared }, ring, tables))
+    }
+
+    /// Attaches one family after another, and tells `progress` of each. The kernel can make any of
+    /// them wait, and those before it work meanwhile.
+    pub fn attach(&mut self, resolution: Resolution, mut progress: impl FnMut(Hook)) -> Result<()> {
+        waiting::explain("start the sampler", || self.sampler.maintain(resolution, &self.shared))?;
+        progress(Hook::Sampler);
+        self.hooks.attach(&mut self.ebpf, progress)?;
+        let failures = self.watches.attach()?;
+        if !failures.is_empty() {
+            self.hooks.outcomes.insert(Hook::Watch, Err(failures.join(". ")));
+        }
+        Ok(())
     }
 
     pub fn watched(&self) -> &[Watched] {
@@ -147,7 +166,10 @@ impl Probes {
         {
             self.shared.set_guest_entries_seen();
         }
-        let mut missed = self.hooks.check_missed_runs(&mut self.ebpf, &self.traits);
+        let (mut missed, preempted) = self.hooks.count_missed_runs(&self.ebpf);
+        for hook in preempted {
+            self.hooks.change_to_classic(hook, &mut self.ebpf, &self.traits);
+        }
         missed.calls = self.watches.missed_runs();
         missed
     }
@@ -157,23 +179,40 @@ impl Probes {
         &self.hooks.outcomes
     }
 
-    /// Whether syscalls and work items use classic tracepoints, with the reason if they should and cannot.
-    pub fn classic_hooks(&self) -> &Result<bool, String> {
-        &self.hooks.classic
+    /// Whether syscalls use classic tracepoints, with the reason if they should and cannot.
+    pub fn classic_hooks(&self) -> Result<bool, &str> {
+        self.hooks.classic()
     }
 }
 
-fn load_maps(layout: Layout, slots: u32, ring_bytes: u32) -> Result<Ebpf> {
+/// The sizes of the maps that depend on the machine and on the settings.
+#[derive(Clone, Copy)]
+struct MapSizes {
+    /// One for each possible CPU.
+    slots: u32,
+    ring_bytes: u32,
+    tasks: u32,
+    /// For tasks that call a watched function.
+    watching_tasks: u32,
+}
+
+/// Room for 20,000 threads with some to spare, and for more on a larger machine.
+fn default_max_tasks(possible_cpus: u32) -> u32 {
+    24_576 + 256 * possible_cpus.min(512)
+}
+
+fn load_maps(layout: Layout, sizes: MapSizes) -> Result<Ebpf> {
     let rows = |wanted: u32| if wanted == 0 { 1 } else { tables::ROWS };
     let mut loader = EbpfLoader::new();
     for (name, recording, otherwise) in recorder::MAPS {
         loader.map_max_entries(name, if layout.recording == 0 { otherwise } else { recording });
     }
     loader
-        .allow_unsupported_maps()
         .override_global("LAYOUT", &Plain(layout), true)
-        .map_max_entries("CPUS", slots)
-        .map_max_entries("RECORDS", ring_bytes)
+        .map_max_entries("CPUS", sizes.slots)
+        .map_max_entries("RECORDS", sizes.ring_bytes)
+        .map_max_entries("TASKS", sizes.tasks)
+        .map_max_entries("WATCHED", sizes.watching_tasks)
         .map_max_entries("COMMS", rows(layout.by_comm))
         .map_max_entries("CGROUPS", rows(layout.by_cgroup))
         .map_max_entries("CGROUP_PATHS", rows(layout.by_cgroup))
@@ -211,15 +250,20 @@ fn explain_load(name: &str, error: aya::programs::ProgramError) -> anyhow::Error
         aya::programs::ProgramError::LoadError { io_error, .. }
             if io_error.raw_os_error() == Some(libc::EPERM) =>
         {
-            anyhow::anyhow!(
+            anyhow::Error::new(Unsupported(format!(
                 "the kernel does not permit the program {name}; allow its type in the security policy or lockdown mode"
-            )
+            )))
         }
         aya::programs::ProgramError::LoadError { io_error, verifier_log } => {
             log::debug!("the verifier's log for {name}:\n{verifier_log}");
-            anyhow::anyhow!(
+            let message = format!(
                 "the kernel refused the program {name} ({io_error}); --verbose shows the verifier's log, for a bug report"
-            )
+            );
+            match io_error.raw_os_error() {
+                // The verifier's verdicts, as opposed to a lack of memory or of descriptors.
+                Some(libc::EACCES | libc::EINVAL | libc::E2BIG) => Unsupported(message).into(),
+                _ => anyhow::anyhow!(message),
+            }
         }
         other => anyhow::Error::new(other).context(format!("cannot load the program {name}")),
     }

@@ -15,11 +15,11 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
 
-pub use self::file::{decode, read_text};
+pub use self::file::{clean_up, read_text};
 pub use self::filter::Filter;
 use self::pattern::Patterns;
 pub use self::rules::{DEFAULT_RULES, Rule, Subject};
-pub use self::value::{Interval, ListenAddress};
+pub use self::value::{Interval, ListenAddress, parse_max_tasks};
 pub use self::watch::Watch;
 use crate::bpf::{Features, Resolution};
 use crate::kernel;
@@ -86,6 +86,9 @@ pub struct WatchFlags {
     /// When to hook syscalls [default: always]
     #[arg(long, value_name = "MODE")]
     pub syscalls: Option<Syscalls>,
+    /// How many threads to keep state for [default: 24576, and 256 for each CPU]
+    #[arg(long, value_name = "COUNT", value_parser = parse_max_tasks)]
+    pub max_tasks: Option<u32>,
     /// Sample nohz_full CPUs too, which interrupts their work
     #[arg(long)]
     pub sample_nohz_full: bool,
@@ -155,7 +158,7 @@ impl Policy {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Web {
-    pub listen_address: SocketAddr,
+    pub listen_address: ListenAddress,
     pub config_file: Option<PathBuf>,
     pub enable_incidents: bool,
 }
@@ -230,12 +233,13 @@ impl Config {
                 by_comm: true,
                 by_cgroup: daemon.cgroup_metrics || file.cgroup_metrics,
                 syscalls_on_demand: flags.syscalls.or(file.syscalls) == Some(Syscalls::OnDemand),
+                max_tasks: flags.max_tasks.or(file.max_tasks),
             },
             web: Web {
                 listen_address: daemon
                     .listen_address
                     .or(file.web.listen_address)
-                    .map_or(DEFAULT_LISTEN_ADDRESS, |address| address.0),
+                    .unwrap_or(ListenAddress(vec![DEFAULT_LISTEN_ADDRESS])),
                 config_file: daemon.web_config_file.or(file.web.config_file),
                 enable_incidents: daemon.enable_incidents || file.web.enable_incidents,
             },
@@ -263,6 +267,7 @@ impl Config {
             ("format", self.format != new.format),
             ("output", self.output != new.output),
             ("syscalls", self.features.syscalls_on_demand != new.features.syscalls_on_demand),
+            ("max_tasks", self.features.max_tasks != new.features.max_tasks),
             ("watch", new.policy.watches.iter().any(is_new)),
             ("cgroup_metrics", self.features.by_cgroup != new.features.by_cgroup),
             ("[web]", self.web != new.web),

@@ -1,18 +1,20 @@
 //! What kspan cannot see: hooks that are missing, and events that were lost.
 
 mod drops;
+mod heartbeats;
 
 use std::collections::BTreeMap;
 
 use caps::Capability;
 use serde::{Deserialize, Serialize};
+use tracer_common::Loss;
 
 pub use self::drops::{Dropped, Drops};
+pub use self::heartbeats::{Heartbeats, Thread};
 use crate::bpf::{Hook, Probes};
 use crate::config::Policy;
 use crate::kernel::preemption::{Preemption, UNKNOWN};
-use crate::kernel::{self, cpus, privileges};
-use crate::symbols::kernel::Landmarks;
+use crate::kernel::{self, cpus, machine, privileges, waiting};
 use crate::symbols::user;
 
 /// One line of `kspan check`.
@@ -25,29 +27,56 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// From counts by reason, none of which is zero.
-    pub fn of_losses(subject: &str, losses: &[(impl std::fmt::Display, u64)]) -> Self {
-        let counts: Vec<_> =
-            losses.iter().map(|(reason, count)| format!("{count} {reason}")).collect();
-        let detail = match counts.is_empty() {
-            true => "none".to_owned(),
-            false => {
-                format!("{}; docs/metrics.md gives the fix for each reason", counts.join(", "))
-            }
+    pub fn of_stuck(thread: Thread) -> Self {
+        let cause = match waiting::overdue() {
+            Some(wait) if thread == Thread::Upkeep => format!("it is {wait}"),
+            _ => "restart kspan if that lasts".to_owned(),
         };
-        Self { subject: subject.into(), degraded: !counts.is_empty(), detail }
+        let detail = format!("it is stuck, so {}; {cause}", thread.consequence());
+        Self { subject: format!("thread {}", thread.label()), degraded: true, detail }
     }
+
+    /// From counts by reason over `seconds`, none of which is zero.
+    pub fn of_losses(subject: &str, losses: &[(impl AsRef<str>, u64)], seconds: u64) -> Self {
+        let counts = losses.iter().map(|(reason, count)| format!("{count} {}", reason.as_ref()));
+        let counts = counts.collect::<Vec<_>>().join(", ");
+        let degraded =
+            !losses.iter().all(|(reason, count)| is_trickle(reason.as_ref(), *count, seconds));
+        let detail = if losses.is_empty() {
+            "none".to_owned()
+        } else if degraded {
+            format!("{counts}; docs/metrics.md gives the fix for each reason")
+        } else {
+            format!("{counts}, which is a normal trickle")
+        };
+        Self { subject: subject.into(), degraded, detail }
+    }
+}
+
+/// A kernel skips a hook now and then. The alert KspanLosingEvents draws the same line.
+fn is_trickle(reason: &str, count: u64, seconds: u64) -> bool {
+    const MAX_PER_SECOND: u64 = 10;
+    let skipped =
+        [Loss::MissedExit.label(), Dropped::MissedRun.label(), Dropped::MissedCall.label()];
+    skipped.contains(&reason) && count <= MAX_PER_SECOND * seconds.max(1)
 }
 
 /// What kspan was able to read when it started, before its threads gave up their capabilities.
 pub struct Access {
-    pub landmarks: Result<Landmarks, String>,
+    kernel_symbols: Result<String, String>,
     user_symbols: Result<String, String>,
     nohz_full_cpus: usize,
+    has_hyper_v_interrupts: bool,
 }
 
 impl Access {
-    pub fn probe(probes: &Probes) -> Self {
+    /// `hidden_symbols` is the cause and the fix, if the kernel hides its symbols.
+    pub fn probe(hidden_symbols: Option<String>, knows_fault_entry: bool) -> Self {
+        let kernel_symbols = match hidden_symbols {
+            Some(reason) => Err(format!("stacks have no names, and rules cannot match functions: {reason}")),
+            None if knows_fault_entry => Ok("symbols are readable".into()),
+            None => Err("the page-fault entry is not among the symbols, so preemptions in faults count as unknown; report this kernel".into()),
+        };
         let missing = user::CAPABILITIES.iter().filter(|&&capability| !privileges::has(capability));
         let missing: Vec<_> = missing.map(Capability::to_string).collect();
         let user_symbols = if !kernel::in_host_pid_namespace() {
@@ -61,7 +90,8 @@ impl Access {
             ))
         };
         Self {
-            landmarks: Landmarks::read(probes.traits.layout.entry_below_regs != 0),
+            kernel_symbols,
+            has_hyper_v_interrupts: machine::has_hyper_v_interrupts(),
             user_symbols,
             nohz_full_cpus: cpus::list("nohz_full").unwrap_or_default().len(),
         }
@@ -100,7 +130,7 @@ pub fn findings(
     for (hook, reason) in
         probes.hooks().iter().filter_map(|(hook, outcome)| Some((hook, outcome.as_ref().err()?)))
     {
-        let (label, consequence) = hook.describe();
+        let (label, consequence) = (hook.label(), hook.consequence());
         let detail = format!("{consequence}: {reason}");
         // Nothing is wrong with a kernel that predates an event.
         add(
@@ -140,14 +170,22 @@ pub fn findings(
             _ => Ok(format!("every {}", crate::units::readable(policy.resolution().period_ns))),
         },
     );
-    add("kernel stacks", match &access.landmarks {
-        Ok(landmarks) if landmarks.fault_entries.is_empty() => Err("the page-fault entry is not among the symbols, so preemptions in faults count as unknown; report this kernel".into()),
-        Ok(_) => Ok("symbols are readable".into()),
-        Err(reason) => Err(format!("stacks have no names, and rules cannot match functions: {reason}")),
-    });
+    add("kernel stacks", access.kernel_symbols.clone());
     add("user stacks", access.user_symbols.clone());
     if layout.can_read_memory == 0 {
         add("lockdown", Err("kernel memory cannot be read, so incidents have no cgroup; boot with lockdown=integrity instead of confidentiality".into()));
+    }
+    if access.has_hyper_v_interrupts {
+        add("interrupts", Err("Hyper-V's timer and VMBus interrupts have no tracepoints, so their time is charged to the spans they interrupt, and a long one is reported as no_ticks; no setting changes that".into()));
+    }
+    if let Some(controller) = probes.traits.cgroup_controller {
+        add(
+            "cgroups",
+            Ok(format!("version 1 alone, so paths are those of the {controller} controller")),
+        );
+    }
+    if policy.filter.names_cgroups() && !probes.traits.knows_cgroups() {
+        add("cgroup filter", Err("cgroups cannot be read, so the filter is ignored and every cgroup is reported; filter by comm or pid instead".into()));
     }
     if layout.task_cfs_rq == 0 {
         add("run queues", Err("steal time and starving tasks cannot be seen; use a kernel with CONFIG_FAIR_GROUP_SCHED".into()));
@@ -156,10 +194,20 @@ pub fn findings(
 }
 
 fn attached(hooks: &BTreeMap<Hook, Result<(), String>>) -> String {
-    let labels: Vec<_> = hooks
-        .iter()
-        .filter(|(_, outcome)| outcome.is_ok())
-        .map(|(hook, _)| hook.describe().0)
-        .collect();
+    let labels: Vec<_> =
+        hooks.iter().filter(|(_, outcome)| outcome.is_ok()).map(|(hook, _)| hook.label()).collect();
     labels.join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trickle_of_skipped_hooks_is_normal_and_one_lost_record_is_not() {
+        let is_degraded = |reason, count| Finding::of_losses("", &[(reason, count)], 60).degraded;
+        assert!(!is_degraded("missed_exit", 600));
+        assert!(is_degraded("missed_exit", 601));
+        assert!(is_degraded("ring_full", 1));
+    }
 }

@@ -46,7 +46,7 @@ pub fn describe(web: &Web) -> Result<String> {
         (false, true) => "incidents are served to anyone who can connect",
         (false, false) => "incidents are not served there",
     };
-    Ok(format!("{}, {}; {incidents}", web.listen_address, security.summary()))
+    Ok(format!("{}, {}; {incidents}", web.listen_address.0[0], security.summary()))
 }
 
 pub struct Server {
@@ -59,7 +59,7 @@ impl Server {
     pub async fn bind(web: &Web) -> Result<Self> {
         let security = Security::load(web.config_file.as_deref())?;
         Ok(Self {
-            listener: listen(web.listen_address).await?,
+            listener: listen(&web.listen_address.0).await?,
             incidents_over_tcp: web.enable_incidents || security.authenticates(),
             guard: Arc::new(Guard::new(security, web.config_file.clone())),
         })
@@ -133,8 +133,20 @@ async fn route(router: Router, request: Request) -> Response {
     router.oneshot(request).await.unwrap_or_else(|never: Infallible| match never {})
 }
 
-async fn listen(address: SocketAddr) -> Result<TcpListener> {
-    TcpListener::bind(address).await.map_err(|error| {
+/// Listens on the first of `addresses` that this machine has.
+async fn listen(addresses: &[SocketAddr]) -> Result<TcpListener> {
+    let is_absent = |error: &std::io::Error| {
+        matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL))
+    };
+    let mut address = addresses[0];
+    let mut bound = TcpListener::bind(address).await;
+    for &next in &addresses[1..] {
+        if bound.as_ref().is_err_and(is_absent) {
+            address = next;
+            bound = TcpListener::bind(address).await;
+        }
+    }
+    bound.map_err(|error| {
         let fix = match error.kind() {
             std::io::ErrorKind::AddrInUse => {
                 "stop the program that has the port, which may be another kspan, or"

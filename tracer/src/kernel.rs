@@ -1,8 +1,11 @@
 //! What kspan finds out about the running kernel.
 
 pub mod btf;
+pub mod cgroups;
 pub mod cpus;
+pub mod descriptors;
 pub mod functions;
+pub mod hazards;
 pub mod layout;
 pub mod machine;
 pub mod names;
@@ -11,10 +14,24 @@ pub mod preemption;
 pub mod privileges;
 pub mod tracefs;
 pub mod trampoline;
+pub mod waiting;
 
+use std::io::ErrorKind;
 use std::str::FromStr;
+use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
+
+/// The error for a machine on which kspan cannot run, however often it is started.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unsupported(pub String);
+
+/// Whether a policy has forbidden something. Lockdown and security modules log each attempt, so
+/// whatever was refused must not be tried again.
+pub fn is_refusal(error: &std::io::Error) -> bool {
+    error.kind() == ErrorKind::PermissionDenied
+}
 
 /// The kernel's release, as `uname -r` prints it.
 pub fn release() -> String {
@@ -30,6 +47,11 @@ pub fn sysctl<T: FromStr>(name: &str) -> Option<T> {
 pub fn now_ns() -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// The time since boot, which counts a suspend and which nobody can set.
+pub fn uptime() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
 }
 
 /// Whether the ids that BPF reports are the ones in our `/proc`.

@@ -61,9 +61,16 @@ fn main() -> ExitCode {
         }
     };
     let failure = command.failure_status();
+    let is_service = matches!(command, commands::Command::Run(_)) && systemd::is_supervising();
     command.run().unwrap_or_else(|error| {
         log::error!("{}", untrusted::text(format!("{error:#}").as_bytes()));
-        if error.is::<commands::Usage>() { USAGE_ERROR.into() } else { failure.into() }
+        if error.is::<commands::Usage>() {
+            USAGE_ERROR.into()
+        } else if is_service && error.is::<kernel::Unsupported>() {
+            systemd::DO_NOT_RESTART.into()
+        } else {
+            failure.into()
+        }
     })
 }
 

@@ -9,12 +9,14 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use prometheus::TextEncoder;
+use strum::IntoEnumIterator;
 use tracer_common::{After, Class, Context, Kind, Request, Stats, SwitchReason};
 
 use self::family::Families;
-pub use self::incidents::IncidentMetrics;
+pub use self::incidents::{IncidentMetrics, Now};
 pub use self::longest::Longest;
 pub use self::usage::{UsageMetrics, process_label};
+use crate::health::Thread;
 use crate::kernel;
 use crate::units::seconds;
 use crate::watchdog::Status;
@@ -25,7 +27,7 @@ pub fn render(status: &Status) -> Result<String> {
     let mut families = Families::default();
     spans(&mut families, status, &stats);
     functions(&mut families, status, &stats);
-    status.incidents.lock().export(&mut families);
+    status.incidents.lock().export(&mut families, Now::read());
     scheduler(&mut families, status, &stats);
     status.usage.lock().export(&mut families);
     health(&mut families, status, &stats);
@@ -62,7 +64,8 @@ fn spans(families: &mut Families, status: &Status, stats: &Stats) {
 }
 
 fn functions(families: &mut Families, status: &Status, stats: &Stats) {
-    let calls = || status.watched.iter().map(|watch| watch.function.as_str()).zip(&stats.functions);
+    let calls =
+        || status.watched().iter().map(|watch| watch.function.as_str()).zip(&stats.functions);
     let mut family = families
         .histogram("kspan_function_seconds", "On-CPU time of each call of a watched function.");
     for (function, calls) in calls() {
@@ -133,6 +136,16 @@ fn health(families: &mut Families, status: &Status, stats: &Stats) {
         families.gauge("kspan_hook_attached", "Whether a family of hooks is attached.");
     for (hook, &attached) in status.hooks.lock().iter() {
         family.value(&[("hook", hook)], u8::from(attached).into());
+    }
+    let mut family = families.gauge(
+        "kspan_thread_stuck",
+        "1 if one of kspan's threads has made no progress for 10 seconds.",
+    );
+    for thread in Thread::iter() {
+        family.value(
+            &[("thread", thread.label())],
+            u8::from(status.heartbeats.is_stuck(thread)).into(),
+        );
     }
     let mut family = families
         .counter("kspan_lost_events_total", "Events that kspan could not measure or deliver.");

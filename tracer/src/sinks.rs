@@ -19,7 +19,8 @@ type Write = dyn FnMut(Option<&Arc<Incident>>) -> Result<()> + Send;
 pub struct Sink {
     /// Its records that are dropped or fail are counted under this reason.
     pub loss: Dropped,
-    /// Takes each record, and `None` after [`IDLE`] without one. A failure is logged and counted.
+    /// Takes each record, and `None` at a SIGHUP or after [`IDLE`] without one.
+    /// A failure is logged and counted.
     pub write: Box<Write>,
 }
 

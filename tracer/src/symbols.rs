@@ -1,6 +1,7 @@
-//! Addresses to names, through blazesym. No address goes any further than this.
+//! Addresses to names. No address goes any further than this.
 
 mod debug_files;
+pub mod kallsyms;
 pub mod kernel;
 pub mod mapped;
 mod module_layout;
@@ -10,6 +11,12 @@ mod table_limit;
 mod truncation;
 pub mod user;
 
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::untrusted;
+
 /// The name of a frame that cannot be resolved.
 pub const UNRESOLVED: &str = "[unresolved]";
 
@@ -17,4 +24,20 @@ pub const UNRESOLVED: &str = "[unresolved]";
 /// the next function. One byte back is always inside the call.
 fn call_site(depth: usize, address: u64) -> u64 {
     address.wrapping_sub(u64::from(depth > 0))
+}
+
+/// Says why the frames in `file` have no names. Any user can run a damaged program, so this logs
+/// at most once a minute, and the rest only under `--verbose`.
+fn log_unreadable(file: &str, reason: &str) {
+    static LAST_WARNING: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut last_warning = LAST_WARNING.lock();
+    let mut level = log::Level::Debug;
+    if last_warning.is_none_or(|last| last.elapsed() >= Duration::from_secs(60)) {
+        *last_warning = Some(Instant::now());
+        level = log::Level::Warn;
+    }
+    drop(last_warning);
+    let message =
+        format!("cannot read the symbols of {file}, so its frames have no names: {reason}");
+    log::log!(level, "{}", untrusted::text(message.as_bytes()));
 }

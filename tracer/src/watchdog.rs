@@ -2,6 +2,8 @@
 //!
 //! ```text
 //! reader -> assembly -> publisher -> each sink        upkeep
+//!              |
+//!           symbols
 //! ```
 //!
 //! Each hands on through a queue that never blocks, so a slow symbol look-up or a stuck disk
@@ -9,6 +11,7 @@
 
 mod assembly;
 mod decode;
+mod naming;
 mod publisher;
 mod reader;
 mod status;
@@ -20,18 +23,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use caps::Capability;
 use crossbeam_channel::{Receiver, Sender};
+use tokio::sync::oneshot;
 use tracer_common::Stats;
 
+use self::naming::Naming;
 pub use self::status::Status;
 use self::upkeep::Chore;
 use crate::bpf::{Features, Probes};
 use crate::config::Policy;
-use crate::kernel::{preemption, privileges};
+use crate::kernel::{descriptors, preemption, privileges, waiting};
 use crate::sinks::Sink;
 use crate::{health, queue, symbols};
 
-/// How long a stuck sink can hold up shutdown.
-const LAST_WRITES: Duration = Duration::from_secs(10);
+/// How long a stuck thread can hold up shutdown.
+const PATIENCE_AT_STOP: Duration = Duration::from_secs(10);
 
 pub struct Options {
     pub policy: Policy,
@@ -44,10 +49,21 @@ pub struct Options {
 pub struct Watchdog {
     pub status: Arc<Status>,
     stop_reader: std::io::PipeWriter,
-    /// Upkeep detaches once assembly, which ends after the reader, has dropped its copy too. Hooks
-    /// come off one by one, and what the rest record meanwhile is nonsense.
-    upkeep: Sender<Chore>,
-    threads: Threads,
+    chores: Sender<Chore>,
+    /// One for each sink.
+    hangups: Vec<Sender<()>>,
+    /// The threads from the reader to the sinks.
+    pipeline: Threads,
+    upkeep: Threads,
+}
+
+/// The outcome of attaching the hooks, which is still to come.
+pub struct Attaching(oneshot::Receiver<Result<()>>);
+
+impl Attaching {
+    pub async fn finish(self) -> Result<()> {
+        self.0.await?
+    }
 }
 
 /// Starts threads, and knows when all of them have ended.
@@ -57,15 +73,27 @@ struct Threads {
 }
 
 impl Threads {
+    fn new() -> Self {
+        let (alive, ended) = crossbeam_channel::bounded(0);
+        Self { alive, ended }
+    }
+
+    /// The thread keeps only `capabilities`.
     fn spawn(
         &self,
         name: &str,
         capabilities: &'static [Capability],
         body: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
+        self.spawn_privileged(name, move || {
+            privileges::keep_only(capabilities);
+            body();
+        })
+    }
+
+    fn spawn_privileged(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
         let alive = self.alive.clone();
         let run = move || {
-            privileges::keep_only(capabilities);
             // A watchdog that has lost a stage would go on looking healthy.
             if std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err() {
                 std::process::abort();
@@ -78,55 +106,92 @@ impl Threads {
             .map(drop)
             .context("cannot start a thread")
     }
+
+    /// Waits for the threads, and says whether they ended. It gives up at the first multiple of
+    /// [`PATIENCE_AT_STOP`] at which `has_excuse` is false.
+    fn join(self, has_excuse: impl Fn() -> bool) -> bool {
+        drop(self.alive);
+        while self.ended.recv_timeout(PATIENCE_AT_STOP).is_err_and(|error| error.is_timeout()) {
+            if !has_excuse() {
+                return false;
+            }
+        }
+        true
+    }
 }
 
 impl Watchdog {
-    /// Returns once the hooks are attached.
-    pub fn start(Options { policy, features, sinks, fold }: Options) -> Result<Self> {
+    /// Returns once the hooks are attached. It must not be called from async code.
+    pub fn start(options: Options) -> Result<Self> {
+        let (watchdog, attaching) = Self::launch(options)?;
+        attaching.0.blocking_recv()??;
+        Ok(watchdog)
+    }
+
+    /// Returns before the hooks are attached. Each reports from the moment at which it is.
+    pub fn launch(Options { policy, features, sinks, fold }: Options) -> Result<(Self, Attaching)> {
+        descriptors::make_room();
         let mut models = preemption::Watcher::new();
         let preemption = models.read();
         let (probes, ring, tables) =
-            Probes::attach(policy.resolution(), features, &policy.watches, &preemption)?;
-        probes.limit_functions(&policy.watches);
-        let access = health::Access::probe(&probes);
-        let landmarks = access.landmarks.clone().unwrap_or_default();
-        probes.shared.set_fault_entries(&landmarks.fault_entries);
-        let findings = health::findings(&probes, &access, &preemption, &policy);
-        let status = Arc::new(Status::new(&probes, policy, features, preemption, findings));
+            Probes::load(policy.resolution(), features, &policy.watches, &preemption)?;
+        let (loader, hidden_symbols) = naming::Loader::read();
+        let fault_entries = loader.table.fault_entries(probes.traits.layout.entry_below_regs != 0);
+        probes.shared.set_fault_entries(&fault_entries);
+        let access = health::Access::probe(hidden_symbols, !fault_entries.is_empty());
+        let status = Arc::new(Status::new(&probes, policy, features, preemption));
 
-        let (alive, ended) = crossbeam_channel::bounded(0);
-        let threads = Threads { alive, ended };
+        let pipeline = Threads::new();
         let (stopped, stop_reader) =
             std::io::pipe().context("cannot make a pipe; raise the limit on open files")?;
-        let (wake_upkeep, upkeep_woken) = crossbeam_channel::unbounded();
+        let (chores, chores_to_do) = crossbeam_channel::unbounded();
         let (records, unassembled) = queue::bounded(2048);
         let (reports, unpublished) = queue::bounded(4096);
         let mut outlets = Vec::new();
+        let mut hangups = Vec::new();
         for sink in sinks {
             let (queue, unwritten) = queue::bounded(512);
             outlets.push((sink.loss, queue));
+            let (hangup, hung_up) = crossbeam_channel::bounded(1);
+            hangups.push(hangup);
             let status = status.clone();
-            threads.spawn("sink", &[], move || publisher::drain(sink, &unwritten, &status))?;
+            pipeline.spawn("sink", &[], move || {
+                publisher::drain(sink, &unwritten, &hung_up, &status)
+            })?;
         }
         let shared = status.clone();
-        threads.spawn("publish", &symbols::user::CAPABILITIES, move || {
+        pipeline.spawn("publish", &symbols::user::CAPABILITIES, move || {
             publisher::run(&unpublished, &outlets, fold, &shared)
         })?;
-        let (shared, chores) = (status.clone(), wake_upkeep.clone());
-        threads.spawn("assemble", &[Capability::CAP_SYSLOG], move || {
-            assembly::run(&unassembled, &reports, &landmarks, &chores, &shared)
+
+        let (symbol_requests, requested) = crossbeam_channel::unbounded();
+        let (answers, symbol_tables) = crossbeam_channel::unbounded();
+        let naming = Naming::new(loader.table.clone(), symbol_requests.clone(), Instant::now());
+        let shared = status.clone();
+        // Nothing waits for this thread at the end, since it may be stuck and has nothing to finish.
+        Threads::new().spawn("symbols", &[Capability::CAP_SYSLOG], move || {
+            loader.run(&requested, &answers, &shared)
         })?;
         let shared = status.clone();
-        threads.spawn("read", &[], move || reader::run(ring, &stopped, &records, &shared))?;
-        let upkeep = upkeep::Upkeep { probes, tables, models, access, status: status.clone() };
-        threads.spawn("upkeep", upkeep::capabilities(), move || upkeep.run(&upkeep_woken))?;
-        Ok(Self { status, stop_reader, upkeep: wake_upkeep, threads })
+        let suspects = chores.clone();
+        pipeline.spawn("assemble", &[], move || {
+            assembly::run(&unassembled, &reports, naming, &symbol_tables, &suspects, &shared)
+        })?;
+        let shared = status.clone();
+        pipeline.spawn("read", &[], move || reader::run(ring, &stopped, &records, &shared))?;
+
+        let (attached, attaching) = oneshot::channel();
+        let work = upkeep::Upkeep { probes, tables, models, access, status: status.clone() };
+        let upkeep = Threads::new();
+        upkeep.spawn_privileged("upkeep", move || {
+            work.run(attached, symbol_requests, &chores_to_do)
+        })?;
+        Ok((Self { status, stop_reader, chores, hangups, pipeline, upkeep }, Attaching(attaching)))
     }
 
     /// Logs whatever is degraded.
     pub fn warn_of_blind_spots(&self) {
-        let findings = self.status.findings.lock().clone();
-        for finding in findings.iter().filter(|finding| finding.degraded) {
+        for finding in self.status.findings.lock().clone().iter().filter(|each| each.degraded) {
             log::warn!("{}: {}", finding.subject, finding.detail);
         }
     }
@@ -134,21 +199,34 @@ impl Watchdog {
     /// Changes the limits, rules and filters. No hook comes off, and open incidents go on.
     pub fn reload(&self, policy: Policy) {
         *self.status.policy.lock() = Arc::new(policy);
-        // Upkeep runs for as long as this sender exists.
-        let _ = self.upkeep.send(Chore::Round);
+        // Upkeep runs until it is told to detach.
+        let _ = self.chores.send(Chore::Round);
+    }
+
+    /// Lets each sink see to its file, which may have been rotated.
+    pub fn hang_up(&self) {
+        for hangup in &self.hangups {
+            // A sink whose channel is full has been told already.
+            let _ = hangup.try_send(());
+        }
     }
 
     /// Writes what is still queued, marks open incidents as abandoned, and detaches. Returns the
     /// kernel's counters as they stood before that.
     pub fn stop(self) -> Stats {
-        let Self { status, stop_reader, upkeep, threads: Threads { alive, ended } } = self;
+        let Self { status, stop_reader, chores, hangups: _hangups, pipeline, upkeep } = self;
         let stats = status.shared.stats();
-        drop((stop_reader, upkeep, alive));
-        if ended.recv_deadline(Instant::now() + LAST_WRITES).is_err_and(|error| error.is_timeout())
-        {
+        drop(stop_reader);
+        if !pipeline.join(|| false) {
             status.drops.add(health::Dropped::Output, 1);
             log::warn!("an output is stuck, so the last records were not written");
         }
+        // Only now, because hooks come off one by one, and what the rest record meanwhile is nonsense.
+        if let Some(wait) = waiting::overdue() {
+            log::info!("kspan will stop, but is still {wait}");
+        }
+        let _ = chores.send(Chore::Detach);
+        upkeep.join(|| waiting::overdue().is_some());
         stats
     }
 }

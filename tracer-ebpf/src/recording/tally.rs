@@ -3,11 +3,12 @@
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
-use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use tracer_common::recording::{Key, Tally, nobody};
 use tracer_common::{Loss, Stats};
+
+use crate::maps::find_or_add;
 
 /// Both are sized by the loader. What finds no room in the first goes to the second without its
 /// names and its stack, so the totals stay exact in a flood of names.
@@ -18,22 +19,13 @@ static SPILLED: HashMap<Key, Tally> = HashMap::with_max_entries(1, 0);
 
 static UNUSED: Tally = Tally { count: 0, sum: 0, max: 0 };
 
-#[inline(always)]
-fn row(table: &HashMap<Key, Tally>, key: &Key) -> Option<*mut Tally> {
-    table.get_ptr_mut(key).or_else(|| {
-        // It also fails if another CPU has just added the row.
-        let _ = table.insert(key, &UNUSED, BPF_NOEXIST.into());
-        table.get_ptr_mut(key)
-    })
-}
-
 /// Counts one event. `key` may come back changed.
 #[inline(never)]
 pub fn add(stats: &mut Stats, key: &mut Key, value: u64) {
-    let found = row(&TALLIES, key).or_else(|| {
+    let found = find_or_add(&TALLIES, key, &UNUSED).or_else(|| {
         stats.lose(Loss::TableFull);
         (key.name, key.other, key.stack) = (nobody::SPILLED, nobody::SPILLED, 0);
-        row(&SPILLED, key)
+        find_or_add(&SPILLED, key, &UNUSED)
     });
     let Some(tally) = found else { return };
     // SAFETY: no row is ever removed. Two maxima at one instant can leave the smaller.

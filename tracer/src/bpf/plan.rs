@@ -5,12 +5,14 @@ use std::os::fd::AsFd;
 use anyhow::{Context, Result, ensure};
 use aya::programs::{BtfTracePoint, FEntry, RawTracePoint, TracePoint};
 use aya::{Btf, Ebpf};
+use aya_obj::btf::BtfKind;
 
 use super::{Hook, explain_load, program};
 use crate::kernel::layout::Traits;
-use crate::kernel::names::X86_VECTORS;
+use crate::kernel::names::{IRQ_WORK_VECTOR, X86_VECTORS};
 use crate::kernel::perf::PerfEvent;
 use crate::kernel::tracefs::Tracefs;
+use crate::kernel::waiting;
 
 pub enum Point {
     Btf(&'static str),
@@ -22,52 +24,102 @@ pub enum Point {
 }
 
 /// Detaches when it is dropped.
-pub type Link = Box<dyn Send>;
+type Link = Box<dyn Send>;
 
+/// One program on one point.
 pub struct Attachment {
     pub hook: Hook,
     pub program: &'static str,
-    pub point: Point,
+    point: Point,
+    /// Set if the program has another form.
+    pub event: Option<TwoForms>,
+    /// Set while the program is attached.
+    link: Option<Link>,
 }
 
-/// The hooks that have two forms: family, BTF program, classic program, group and tracepoint.
-/// Here as in `plan`, an exit comes before its entry, so that no span opens that nothing can close.
-pub const TWO_FORMS: [(Hook, &str, &str, &str, &str); 4] = [
-    (
-        Hook::Workqueue,
-        "kspan_work_end",
-        "kspan_work_end_classic",
-        "workqueue",
-        "workqueue_execute_end",
-    ),
-    (
-        Hook::Workqueue,
-        "kspan_work_start",
-        "kspan_work_start_classic",
-        "workqueue",
-        "workqueue_execute_start",
-    ),
-    (Hook::Syscall, "kspan_sys_exit", "kspan_sys_exit_classic", "raw_syscalls", "sys_exit"),
-    (Hook::Syscall, "kspan_sys_enter", "kspan_sys_enter_classic", "raw_syscalls", "sys_enter"),
-];
+/// The events that have a program in two forms. The BTF form is cheaper, but the kernel drops its
+/// runs on a CPU where another run is under way. The classic form cannot be preempted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TwoForms {
+    WorkEnd,
+    WorkStart,
+    SyscallExit,
+    SyscallEntry,
+}
 
-pub fn classic_forms(traits: &Traits) -> Result<Vec<Attachment>> {
+impl TwoForms {
+    /// Here as in `plan`, an exit comes before its entry, so that no span opens that nothing can close.
+    pub const ALL: [Self; 4] =
+        [Self::WorkEnd, Self::WorkStart, Self::SyscallExit, Self::SyscallEntry];
+
+    /// The family, and the tracepoint with its group in tracefs.
+    fn tracepoint(self) -> (Hook, &'static str, &'static str) {
+        match self {
+            Self::WorkEnd => (Hook::Workqueue, "workqueue", "workqueue_execute_end"),
+            Self::WorkStart => (Hook::Workqueue, "workqueue", "workqueue_execute_start"),
+            Self::SyscallExit => (Hook::Syscall, "raw_syscalls", "sys_exit"),
+            Self::SyscallEntry => (Hook::Syscall, "raw_syscalls", "sys_enter"),
+        }
+    }
+
+    pub fn btf_form(self) -> Attachment {
+        let program = match self {
+            Self::WorkEnd => "kspan_work_end",
+            Self::WorkStart => "kspan_work_start",
+            Self::SyscallExit => "kspan_sys_exit",
+            Self::SyscallEntry => "kspan_sys_enter",
+        };
+        let (hook, _, name) = self.tracepoint();
+        Attachment { hook, program, point: Point::Btf(name), event: Some(self), link: None }
+    }
+
+    fn classic_form(self, tracefs: &Tracefs) -> Result<Attachment> {
+        let program = match self {
+            Self::WorkEnd => "kspan_work_end_classic",
+            Self::WorkStart => "kspan_work_start_classic",
+            Self::SyscallExit => "kspan_sys_exit_classic",
+            Self::SyscallEntry => "kspan_sys_enter_classic",
+        };
+        let (hook, group, name) = self.tracepoint();
+        let point = Point::Classic(tracefs.event_id(&format!("{group}/{name}"))?);
+        Ok(Attachment { hook, program, point, event: Some(self), link: None })
+    }
+}
+
+pub fn classic_forms(events: &[TwoForms], traits: &Traits) -> Result<Vec<Attachment>> {
     ensure!(traits.plain_event_header, "this kernel's trace events have a header of their own");
-    let tracefs = Tracefs::open()?;
-    let classic = |(hook, _, program, group, name)| {
-        Ok(Attachment {
-            hook,
-            program,
-            point: Point::Classic(tracefs.event_id(&format!("{group}/{name}"))?),
-        })
-    };
-    TWO_FORMS.into_iter().map(classic).collect()
+    // Giving up a private mount waits for RCU.
+    waiting::explain("look up events in tracefs", || {
+        let tracefs = Tracefs::open()?;
+        events.iter().map(|event| event.classic_form(&tracefs)).collect()
+    })
 }
 
+/// The families that must stay off on this kernel, each with the reason.
+pub fn unbearable(traits: &Traits) -> Vec<(Hook, String)> {
+    let mut families = Vec::new();
+    if traits.hazards.irq_work_loops {
+        // On arm64 an irq_work comes through the same events as every other interrupt.
+        let hook = if cfg!(target_arch = "x86_64") { Hook::IrqWork } else { Hook::Hardirq };
+        let reason = "the hook could hang a CPU of this kernel (CVE-2025-39744); use Linux \
+                      6.1.191, 6.12.43, 6.17 or later";
+        families.push((hook, reason.to_owned()));
+    }
+    if !traits.resched_events {
+        let reason = if traits.has_resched_event {
+            "the hook could overflow this kernel's stack, and the safe one needs function tracing"
+        } else {
+            "it needs Linux 6.17"
+        };
+        families.push((Hook::Resched, reason.to_owned()));
+    }
+    families
+}
+
+/// Every hook that has only one form.
 pub fn plan(traits: &Traits, kernel: &Btf) -> Vec<Attachment> {
-    let btf = |hook, program, name| Attachment { hook, program, point: Point::Btf(name) };
-    let raw =
-        |hook, program, name: &str| Attachment { hook, program, point: Point::Raw(name.into()) };
+    let btf = |hook, program, name| Attachment::new(hook, program, Point::Btf(name));
+    let raw = |hook, program, name: &str| Attachment::new(hook, program, Point::Raw(name.into()));
     let mut plan = vec![
         btf(Hook::Sched, "kspan_switch", "sched_switch"),
         btf(Hook::Sched, "kspan_wakeup", "sched_wakeup"),
@@ -80,16 +132,12 @@ pub fn plan(traits: &Traits, kernel: &Btf) -> Vec<Attachment> {
         raw(Hook::Signal, "kspan_signal", "signal_deliver"),
         raw(Hook::WorkQueued, "kspan_work_queue", "workqueue_queue_work"),
     ];
-    for (_, vector) in X86_VECTORS {
-        if kernel
-            .id_by_type_name_kind(
-                &format!("btf_trace_{vector}_entry"),
-                aya_obj::btf::BtfKind::Typedef,
-            )
-            .is_ok()
-        {
-            plan.push(raw(Hook::Hardirq, "kspan_irq_exit", &format!("{vector}_exit")));
-            plan.push(raw(Hook::Hardirq, "kspan_vector_entry", &format!("{vector}_entry")));
+    for (number, vector) in X86_VECTORS {
+        let entry_type = format!("btf_trace_{vector}_entry");
+        if kernel.id_by_type_name_kind(&entry_type, BtfKind::Typedef).is_ok() {
+            let hook = if number == IRQ_WORK_VECTOR { Hook::IrqWork } else { Hook::Hardirq };
+            plan.push(raw(hook, "kspan_irq_exit", &format!("{vector}_exit")));
+            plan.push(raw(hook, "kspan_vector_entry", &format!("{vector}_entry")));
         }
     }
     if traits.layout.recording != 0 {
@@ -97,19 +145,26 @@ pub fn plan(traits: &Traits, kernel: &Btf) -> Vec<Attachment> {
     }
     if traits.resched_events {
         plan.push(btf(Hook::Resched, "kspan_sched_entry", "sched_entry_tp"));
-        plan.push(if traits.layout.rq_cpu == 0 {
-            btf(Hook::Resched, "kspan_need_resched", "sched_set_need_resched_tp")
+        plan.push(if traits.hazards.resched_event_recurses {
+            Attachment::new(Hook::Resched, "kspan_resched_curr", Point::Entry("__resched_curr"))
         } else {
-            let point = Point::Entry("__resched_curr");
-            Attachment { hook: Hook::Resched, program: "kspan_resched_curr", point }
+            btf(Hook::Resched, "kspan_need_resched", "sched_set_need_resched_tp")
         });
     }
     plan
 }
 
 impl Attachment {
-    pub fn is_used(&self, on_demand: bool) -> bool {
-        !(on_demand && self.program.starts_with("kspan_sys_enter"))
+    pub fn new(hook: Hook, program: &'static str, point: Point) -> Self {
+        Self { hook, program, point, event: None, link: None }
+    }
+
+    pub fn is_classic(&self) -> bool {
+        matches!(self.point, Point::Classic(_))
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.link.is_some()
     }
 
     pub fn load(&self, ebpf: &mut Ebpf, kernel: Option<&Btf>) -> Result<()> {
@@ -130,28 +185,45 @@ impl Attachment {
         .map_err(|error| explain_load(name, error))
     }
 
-    pub fn attach(&self, ebpf: &mut Ebpf) -> Result<(&'static str, Link)> {
+    pub fn attach(&mut self, ebpf: &mut Ebpf) -> Result<()> {
+        let action = format!("attach the {} hooks", self.hook.label());
+        let link = waiting::explain(&action, || self.link(ebpf));
+        self.link =
+            Some(link.with_context(|| format!("cannot attach the program {}", self.program))?);
+        Ok(())
+    }
+
+    pub fn detach(&mut self) {
+        if let Some(link) = self.link.take() {
+            waiting::explain(&format!("detach the {} hooks", self.hook.label()), || drop(link));
+        }
+    }
+
+    fn link(&self, ebpf: &mut Ebpf) -> Result<Link> {
         let name = self.program;
-        let mut attach = || -> Result<Link> {
-            Ok(match &self.point {
-                Point::Btf(_) => {
-                    let program = program::<BtfTracePoint>(ebpf, name)?;
-                    Box::new(program.attach().and_then(|id| program.take_link(id))?)
-                }
-                Point::Entry(_) => {
-                    let program = program::<FEntry>(ebpf, name)?;
-                    Box::new(program.attach().and_then(|id| program.take_link(id))?)
-                }
-                Point::Raw(point) => {
-                    let program = program::<RawTracePoint>(ebpf, name)?;
-                    Box::new(program.attach(point).and_then(|id| program.take_link(id))?)
-                }
-                Point::Classic(id) => {
-                    let program = program::<TracePoint>(ebpf, name)?.fd()?;
-                    Box::new(PerfEvent::tracepoint(*id, program.as_fd())?)
-                }
-            })
-        };
-        Ok((name, attach().with_context(|| format!("cannot attach the program {name}"))?))
+        Ok(match &self.point {
+            Point::Btf(_) => {
+                let program = program::<BtfTracePoint>(ebpf, name)?;
+                Box::new(program.attach().and_then(|id| program.take_link(id))?)
+            }
+            Point::Entry(_) => {
+                let program = program::<FEntry>(ebpf, name)?;
+                Box::new(program.attach().and_then(|id| program.take_link(id))?)
+            }
+            Point::Raw(point) => {
+                let program = program::<RawTracePoint>(ebpf, name)?;
+                Box::new(program.attach(point).and_then(|id| program.take_link(id))?)
+            }
+            Point::Classic(id) => {
+                let program = program::<TracePoint>(ebpf, name)?.fd()?;
+                Box::new(PerfEvent::tracepoint(*id, program.as_fd())?)
+            }
+        })
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.detach();
     }
 }

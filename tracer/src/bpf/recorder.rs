@@ -11,11 +11,11 @@ use tracer_common::recording::{Key, PLACES, Site, Stack, Tally};
 use tracer_common::{Layout, Loss};
 
 use super::hooks::{Hook, Hooks};
-use super::{Plain, Resolution, Shared, load_maps, take_map};
+use super::{MapSizes, Plain, Resolution, Shared, default_max_tasks, load_maps, take_map};
 use crate::kernel::layout::Traits;
 use crate::kernel::preemption::Preemption;
 use crate::kernel::{cpus, privileges};
-use crate::symbols::kernel::Landmarks;
+use crate::symbols::kallsyms::SymbolTable;
 
 // SAFETY: these are `repr(C)` with no padding, and only kspan's programs write them.
 unsafe impl aya::Pod for Plain<Key> {}
@@ -40,10 +40,9 @@ pub const MAPS: [(&str, u32, u32); 7] = [
 pub struct Recorder {
     ebpf: Ebpf,
     hooks: Hooks,
-    traits: Traits,
     shared: Shared,
     /// The cause and the fix, if the kernel hides its symbols.
-    pub landmarks: Result<Landmarks, String>,
+    hidden_symbols: Option<String>,
 }
 
 /// All that the programs counted.
@@ -58,14 +57,16 @@ pub struct Harvest {
 
 impl Recorder {
     /// Does all that takes time, and attaches nothing yet.
-    pub fn load(preemption: &Preemption) -> Result<(Self, SiteRing)> {
+    pub fn load(preemption: &Preemption, max_tasks: Option<u32>) -> Result<(Self, SiteRing)> {
         const RING_BYTES: u32 = 1 << 16;
         let mut traits = Traits::read()?;
         privileges::require_tracing()?;
         traits.layout.recording = 1;
         let slots = cpus::list("possible")?.last().map_or(1, |last| last + 1);
+        let tasks = max_tasks.unwrap_or(default_max_tasks(slots));
+        let sizes = MapSizes { slots, ring_bytes: RING_BYTES, tasks, watching_tasks: 1 };
         let load = |traits: &Traits| {
-            let mut ebpf = load_maps(traits.layout, slots, RING_BYTES)?;
+            let mut ebpf = load_maps(traits.layout, sizes)?;
             let hooks = Hooks::load(&mut ebpf, traits, preemption, false, false)?;
             anyhow::Ok((ebpf, hooks))
         };
@@ -85,31 +86,32 @@ impl Recorder {
             },
             super::Features::default(),
         );
-        let landmarks = Landmarks::read(traits.layout.entry_below_regs != 0);
-        if let Ok(landmarks) = &landmarks {
-            shared.set_fault_entries(&landmarks.fault_entries);
+        let symbols = SymbolTable::read();
+        if let Ok(symbols) = &symbols {
+            shared.set_fault_entries(&symbols.fault_entries(traits.layout.entry_below_regs != 0));
         }
+        let hidden_symbols = symbols.err();
         let sites = SiteRing(take_map(&mut ebpf, "SITES")?);
-        Ok((Self { ebpf, hooks, traits, shared, landmarks }, sites))
+        Ok((Self { ebpf, hooks, shared, hidden_symbols }, sites))
     }
 
     pub fn attach(&mut self) -> Result<()> {
-        self.hooks.attach(&mut self.ebpf)
+        self.hooks.attach(&mut self.ebpf, |_| ())
     }
 
     /// Detaches, and then reads the tables.
     pub fn finish(self) -> Result<Harvest> {
-        let Self { mut ebpf, mut hooks, traits, shared, landmarks } = self;
-        let missed = hooks.check_missed_runs(&mut ebpf, &traits);
+        let Self { mut ebpf, mut hooks, shared, hidden_symbols } = self;
+        let (missed, _) = hooks.count_missed_runs(&ebpf);
         let tallies: [maps::HashMap<MapData, Plain<Key>, Plain<Tally>>; 2] =
             [take_map(&mut ebpf, "TALLIES")?, take_map(&mut ebpf, "SPILLED")?];
         let stacks: maps::HashMap<MapData, u64, Stack> = take_map(&mut ebpf, "STACKS")?;
         let failed = hooks.outcomes.iter().filter(|(hook, _)| HOOKS.contains(hook));
         let mut gaps: Vec<_> = failed
-            .filter_map(|(hook, outcome)| Some((hook.describe().0, outcome.as_ref().err()?)))
+            .filter_map(|(hook, outcome)| Some((hook.label(), outcome.as_ref().err()?)))
             .map(|(hook, reason)| format!("the {hook} hooks are off: {reason}"))
             .collect();
-        gaps.extend(landmarks.err().map(|reason| {
+        gaps.extend(hidden_symbols.map(|reason| {
             format!("kernel functions have no names, and faults cannot be told apart: {reason}")
         }));
         let stats = shared.stats();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::AsFd;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use aya::Ebpf;
 use aya::programs::{self, ProgramFd};
 
@@ -19,24 +19,27 @@ pub struct Sampler {
     period_ns: u64,
     nohz_full: BTreeSet<u32>,
     timers: BTreeMap<u32, Timer>,
+    /// Why the kernel refused a timer, after which no other is asked for.
+    refusal: Option<String>,
 }
 
 struct Timer {
     event: PerfEvent,
-    /// The CPU's last sample and its time in interrupts, as of the last look.
-    seen_ns: Option<(u64, u64)>,
+    /// If its sample was overdue at the last look: when it last ran, and the CPU's activity then.
+    overdue: Option<(u64, u64)>,
 }
 
 impl Timer {
-    /// A timer dies with its CPU, which may be back online before anyone looks: then that CPU takes
-    /// interrupts but no samples. Asking the event itself would make kspan spin for as long as the
-    /// CPU keeps its interrupts off.
+    /// A timer dies with its CPU, which may be back online before anyone looks. That CPU is then
+    /// active while its sample stays overdue. A CPU with its interrupts off is overdue too, but it
+    /// is not active, and it must be left alone: closing its timer would make kspan spin until the
+    /// stall ends, and would lose the sample that shows where it ended.
     fn has_died(&mut self, cpu: u32, shared: &Shared) -> bool {
-        let busy_ns = shared.interrupt_load(cpu).hardirq.busy_ns;
         let clock = shared.sampler_clock(cpu);
-        let before = self.seen_ns.replace((clock.last_ns, busy_ns));
-        clock.overdue_ns(kernel::now_ns()) > 0
-            && before.is_some_and(|(last_ns, was_ns)| last_ns == clock.last_ns && was_ns != busy_ns)
+        let is_overdue = kernel::now_ns() > clock.timer_ns + 2 * clock.period_ns;
+        let now = is_overdue.then(|| (clock.timer_ns, shared.activity(cpu)));
+        let before = std::mem::replace(&mut self.overdue, now);
+        before.zip(now).is_some_and(|(before, now)| before.0 == now.0 && before.1 != now.1)
     }
 }
 
@@ -50,6 +53,7 @@ impl Sampler {
             period_ns: 0,
             nohz_full,
             timers: BTreeMap::new(),
+            refusal: None,
         })
     }
 
@@ -60,22 +64,30 @@ impl Sampler {
         let Resolution { period_ns, .. } = resolution;
         let retime = std::mem::replace(&mut self.period_ns, period_ns) != period_ns;
         self.timers.retain(|&cpu, timer| {
+            // A throttled timer would miss a long softirq on its idle CPU.
+            let restart = retime || shared.sampler_clock(cpu).throttled != 0;
             let keep = wanted.contains(&cpu)
                 && !timer.has_died(cpu, shared)
-                && (!retime || timer.event.set_period(period_ns).is_ok());
+                && (!restart || timer.event.set_period(period_ns).is_ok());
             if !keep && !wanted.contains(&cpu) {
                 shared.forget_sampler(cpu);
             }
             keep
         });
+        wanted.retain(|cpu| !self.timers.contains_key(cpu));
         let mut outcome = Ok(());
         for cpu in wanted {
-            if !self.timers.contains_key(&cpu) {
-                match PerfEvent::timer(cpu, period_ns, self.program.as_fd()) {
-                    Ok(event) => drop(self.timers.insert(cpu, Timer { event, seen_ns: None })),
-                    // The CPU went offline a moment ago.
-                    Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
-                    Err(error) => outcome = Err(explain(cpu, &error)),
+            if let Some(refusal) = &self.refusal {
+                bail!("{refusal}");
+            }
+            match PerfEvent::timer(cpu, period_ns, self.program.as_fd()) {
+                Ok(event) => drop(self.timers.insert(cpu, Timer { event, overdue: None })),
+                // The CPU went offline a moment ago.
+                Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
+                Err(error) => {
+                    let explained = explain(cpu, &error);
+                    self.refusal = kernel::is_refusal(&error).then(|| explained.to_string());
+                    outcome = Err(explained);
                 }
             }
         }
@@ -85,9 +97,10 @@ impl Sampler {
 
 fn explain(cpu: u32, error: &io::Error) -> anyhow::Error {
     let fix = match kernel::sysctl::<i32>("perf_event_paranoid") {
-        _ if error.kind() != io::ErrorKind::PermissionDenied => {
-            "the kernel needs CONFIG_PERF_EVENTS, and kspan a file descriptor for each CPU"
+        _ if error.raw_os_error() == Some(libc::EMFILE) => {
+            "kspan needs a file descriptor for each CPU, so raise the hard limit on open files"
         }
+        _ if !kernel::is_refusal(error) => "the kernel needs CONFIG_PERF_EVENTS",
         Some(3..) => "kernel.perf_event_paranoid is above 2, so kspan needs CAP_SYS_ADMIN",
         _ => "give kspan CAP_PERFMON, and allow it the perf_event_open syscall",
     };

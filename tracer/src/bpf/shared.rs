@@ -10,7 +10,7 @@ use aya::maps::Map;
 use parking_lot::Mutex;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use tracer_common::{
-    AddressRange, Cpu, InterruptLoad, Kind, SamplerClock, Settings, Stats, WATCHES,
+    AddressRange, Cpu, InterruptLoad, Kind, SamplerClock, Settings, Stats, SwitchReason, WATCHES,
 };
 
 use super::{Features, Resolution, SUSPECT_NS};
@@ -168,6 +168,13 @@ impl Shared {
     /// Marks a CPU as one without a sampler, so that its time offline is no gap.
     pub fn forget_sampler(&self, cpu: u32) {
         self.cpus.word(Self::at(cpu, offset_of!(Cpu, sampler.last_ns))).store(0, Relaxed);
+    }
+
+    /// A number that changes whenever a CPU handles an interrupt or a task goes to sleep on it.
+    pub fn activity(&self, cpu: u32) -> u64 {
+        let sleeps = offset_of!(Cpu, stats.switches) + SwitchReason::Sleep as usize * WORD_BYTES;
+        self.interrupt_load(cpu).hardirq.busy_ns
+            + self.cpus.word(Self::at(cpu, sleeps)).load(Relaxed)
     }
 
     pub fn interrupt_load(&self, cpu: u32) -> InterruptLoad {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use aya::Ebpf;
 use aya::maps::Map;
 use aya_obj::Object;
@@ -14,6 +14,7 @@ use super::OBJECT;
 use crate::config::Watch;
 use crate::kernel::functions::Functions;
 use crate::kernel::trampoline::{Attached, Program};
+use crate::kernel::{hazards, waiting};
 
 /// A function whose calls are timed. Its place in the list is its number in the BPF programs.
 #[derive(Clone, Debug)]
@@ -26,34 +27,48 @@ pub struct Watched {
 #[derive(Default)]
 pub struct Watches {
     pub watched: Vec<Watched>,
-    /// Why the functions of the configuration file that are not watched are not.
-    pub failures: Vec<String>,
+    /// The programs, and the functions that they have yet to be attached to.
+    pending: Option<(Object, Vec<Watch>)>,
     hooks: Vec<Attached>,
 }
 
 impl Watches {
-    /// Only a function from the command line must work: a new kernel may have inlined one from the
-    /// file, and that is no reason for a service to stay down.
-    pub fn attach(ebpf: &Ebpf, wanted: &[Watch]) -> Result<Self> {
-        let mut watches = Self::default();
-        if wanted.is_empty() {
-            return Ok(watches);
+    /// Refuses at once a function from the command line that is not safe to watch.
+    pub fn prepare(ebpf: &Ebpf, wanted: &[Watch]) -> Result<Self> {
+        for Watch { function, .. } in wanted.iter().filter(|watch| watch.is_flag) {
+            ensure_safe(function).with_context(|| format!("cannot watch {function}"))?;
         }
-        let (object, functions) = (relocated(ebpf)?, Functions::read()?);
-        for watch in wanted {
-            if let Err(error) = watches.add(&object, &functions, &watch.function) {
-                let error = error.context(format!("cannot watch {}", watch.function));
-                if watch.is_flag {
-                    return Err(error);
-                }
-                watches.failures.push(format!("{error:#}"));
-            }
+        let mut watches = Self::default();
+        if !wanted.is_empty() {
+            watches.pending = Some((relocated(ebpf)?, wanted.to_vec()));
         }
         Ok(watches)
     }
 
+    /// Returns why some functions of the configuration file are not watched.
+    ///
+    /// Only a function from the command line must work: a new kernel may have inlined one from the
+    /// file, and that is no reason for a service to stay down.
+    pub fn attach(&mut self) -> Result<Vec<String>> {
+        let mut failures = Vec::new();
+        let Some((object, wanted)) = self.pending.take() else { return Ok(failures) };
+        let functions = Functions::read()?;
+        for watch in wanted {
+            if let Err(error) = self.add(&object, &functions, &watch.function) {
+                let error = error.context(format!("cannot watch {}", watch.function));
+                if watch.is_flag {
+                    return Err(error);
+                }
+                failures.push(format!("{error:#}"));
+            }
+        }
+        Ok(failures)
+    }
+
     fn add(&mut self, object: &Object, functions: &Functions, name: &str) -> Result<()> {
+        ensure_safe(name)?;
         let function = functions.find(name)?;
+        ensure_safe(&function.name)?;
         let attach = |program: &str, kind| {
             let code = object.programs.get(program).map(|found| found.function_key());
             let code = code.and_then(|key| object.functions.get(&key));
@@ -79,9 +94,26 @@ impl Watches {
     pub fn missed_runs(&self) -> u64 {
         self.hooks
             .iter()
-            .filter_map(|hook| super::hooks::recursion_misses(hook.program.as_fd()))
+            .filter_map(|hook| super::missed::recursion_misses(hook.program.as_fd()))
             .sum()
     }
+}
+
+impl Drop for Watches {
+    fn drop(&mut self) {
+        if !self.hooks.is_empty() {
+            waiting::explain("detach the watch hooks", || self.hooks.clear());
+        }
+    }
+}
+
+fn ensure_safe(function: &str) -> Result<()> {
+    if let Some(result) = hazards::of_watching(function) {
+        bail!(
+            "kspan's hook on a function itself depends on it, so {result}; name its caller instead"
+        );
+    }
+    Ok(())
 }
 
 /// The object's programs, pointed at the maps that are in use.
@@ -89,7 +121,7 @@ fn relocated(ebpf: &Ebpf) -> Result<Object> {
     let fds: HashMap<_, _> = ebpf
         .maps()
         .filter_map(|(name, map)| match map {
-            Map::Array(data) | Map::RingBuf(data) | Map::Unsupported(data) => {
+            Map::Array(data) | Map::RingBuf(data) | Map::HashMap(data) => {
                 Some((name, data.fd().as_fd().as_raw_fd()))
             }
             _ => None,

@@ -73,10 +73,10 @@ impl Check {
             sinks: Vec::new(),
             fold: false,
         })?;
-        let status = watchdog.status.clone();
-        let stats = watchdog.stop();
+        let status = &watchdog.status;
+        let stats = status.shared.stats();
         let mut findings = status.findings.lock().clone();
-        findings.push(Finding::of_losses("lost events", &status.blinding_losses(&stats)));
+        findings.push(Finding::of_losses("lost events", &status.blinding_losses(&stats), 1));
         print(&findings)?;
 
         let degraded = findings.iter().chain(&running).any(|finding| finding.degraded);
@@ -85,6 +85,8 @@ impl Check {
         } else {
             "kspan can run here.\n"
         })?;
+        // Last, because the kernel can make this wait for a stall that is running.
+        watchdog.stop();
         Ok(if degraded && self.strict { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
 }

@@ -12,6 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::Usage;
 use super::stop::Stop;
+use crate::kernel::descriptors;
 use crate::untrusted;
 
 const TIMED_OUT: u8 = 124;
@@ -66,7 +67,10 @@ impl Child {
             stop.wait(duration).await;
             return Ok(Ending::Ran(0));
         };
-        let mut child = match tokio::process::Command::new(program).args(arguments).spawn() {
+        let mut command = tokio::process::Command::new(program);
+        // SAFETY: the function makes one syscall, which is safe between fork and exec.
+        unsafe { command.args(arguments).pre_exec(descriptors::restore_limit) };
+        let mut child = match command.spawn() {
             Ok(child) => child,
             Err(error) => {
                 let missing = error.kind() == ErrorKind::NotFound;

@@ -15,8 +15,9 @@ use crate::bpf::Recorder;
 use crate::kernel::{self, preemption, privileges};
 use crate::recording::sites::{Follower, MOST_NAMES};
 use crate::recording::{Recording, build, file, profile, settings};
+use crate::symbols::kallsyms::SymbolTable;
 use crate::symbols::kernel::KernelSymbols;
-use crate::{stdout, units, untrusted};
+use crate::{config, stdout, units, untrusted};
 
 #[derive(Args)]
 pub struct Record {
@@ -32,6 +33,9 @@ pub struct Record {
     /// The most rows of each list
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     top: u16,
+    /// How many threads to keep state for [default: 24576, and 256 for each CPU]
+    #[arg(long, value_name = "COUNT", value_parser = config::parse_max_tasks)]
+    max_tasks: Option<u32>,
     #[command(flatten)]
     pub child: Child,
 }
@@ -67,9 +71,10 @@ impl Record {
 
     /// The recording, unless COMMAND could not be run, and the exit status.
     async fn record(&self, stop: &mut Stop) -> Result<(Option<Recording>, u8)> {
+        kernel::descriptors::make_room();
         let mut models = preemption::Watcher::new();
         let mut preemption = models.read();
-        let (mut recorder, sites) = Recorder::load(&preemption)?;
+        let (mut recorder, sites) = Recorder::load(&preemption, self.max_tasks)?;
         let follower = Follower::start(sites)?;
         recorder.attach()?;
         let (started_at, started) = (SystemTime::now(), Instant::now());
@@ -85,7 +90,6 @@ impl Record {
             Ending::NeverRan(status) => return Ok((None, status)),
         };
         let duration_ns = units::nanos(started.elapsed()).max(1);
-        let landmarks = recorder.landmarks.clone().unwrap_or_default();
         let mut harvest = recorder.finish()?;
 
         let last_model = models.read().model;
@@ -123,7 +127,7 @@ impl Record {
             &mut recording,
             &harvest,
             programs.unwrap_or_default(),
-            &mut KernelSymbols::new(&landmarks),
+            &mut KernelSymbols::new(SymbolTable::read().unwrap_or_default().into()),
         );
         Ok((Some(recording), status))
     }

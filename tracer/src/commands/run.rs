@@ -39,31 +39,46 @@ impl Run {
             sinks: sinks(&config, writer, recent.clone().sink())?,
             fold: true,
         };
-        let watchdog = Watchdog::start(options)?;
+        let (watchdog, attaching) = Watchdog::launch(options)?;
         privileges::keep_only(&[]);
         diagnostics::write_in_background();
-        watchdog.warn_of_blind_spots();
-        if let Some(trouble) = store_trouble {
-            log::error!("{trouble}");
-        } else if let Err(error) = &socket {
-            log::warn!("{error:#}");
-        }
-        log::info!("{}; metrics at {}/metrics", watching(&config.policy), server.url()?);
-        systemd::ready(&watching(&config.policy));
+        let storage_warning = socket.as_ref().err().map(|error| format!("{error:#}"));
+        let url = server.url()?;
 
-        tokio::select! {
-            () = server.serve(socket.ok(), watchdog.status.clone(), recent, &config.storage.dir) => {}
-            () = self.reload_on(hangups, &config, &watchdog) => {}
-            () = systemd::prove_alive(&watchdog.status) => {}
-            _ = stop.wait(config.duration) => {}
-        }
+        let life = async {
+            tokio::select! {
+                attached = attaching.finish() => attached?,
+                () = systemd::excuse_slow_start() => {}
+                _ = stop.wait(None) => return Ok(()),
+            }
+            watchdog.warn_of_blind_spots();
+            if let Some(trouble) = store_trouble {
+                log::error!("{trouble}");
+            } else if let Some(warning) = storage_warning {
+                log::warn!("{warning}");
+            }
+            log::info!("{}; metrics at {url}/metrics", watching(&config.policy));
+            systemd::ready(&watching(&config.policy));
+            tokio::select! {
+                () = self.reload_on(hangups, &config, &watchdog) => {}
+                () = systemd::prove_alive(&watchdog.status) => {}
+                _ = stop.wait(config.duration) => {}
+            }
+            anyhow::Ok(())
+        };
+        // The server runs from the start, so that a stall that delays a hook still reaches Prometheus.
+        let outcome = tokio::select! {
+            () = server.serve(socket.ok(), watchdog.status.clone(), recent, &config.storage.dir) => Ok(()),
+            outcome = life => outcome,
+        };
         systemd::stopping();
         watchdog.stop();
-        Ok(ExitCode::SUCCESS)
+        outcome.map(|()| ExitCode::SUCCESS)
     }
 
     async fn reload_on(&self, mut hangups: Signal, running: &Config, watchdog: &Watchdog) {
         while hangups.recv().await.is_some() {
+            watchdog.hang_up();
             let Self { flags, daemon } = self.clone();
             // The file may be on a stuck disk.
             let loaded = tokio::task::spawn_blocking(move || Config::load(&flags, &daemon)).await;

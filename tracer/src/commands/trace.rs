@@ -39,12 +39,21 @@ impl Trace {
             vec![output::sink(config.output.map_or(stream, Destination::File), config.format)?];
         let mut stop = Stop::catch()?;
         let limit = readable(config.policy.limits.max_kernel_ns);
-        let watchdog = Watchdog::start(Options {
+        let (watchdog, attaching) = Watchdog::launch(Options {
             policy: config.policy,
             features: Features { by_comm: false, by_cgroup: false, ..config.features },
             sinks,
             fold: false,
         })?;
+        tokio::select! {
+            attached = attaching.finish() => attached?,
+            Some(signal) = stop.wait(None) => {
+                watchdog.stop();
+                // COMMAND has not run, so the status must not say that it succeeded.
+                let status = if self.child.is_given() { 128 + signal.as_raw() as u8 } else { 0 };
+                return Ok(status.into());
+            }
+        }
         watchdog.warn_of_blind_spots();
         log::info!("watching for kernel paths over {limit}");
 

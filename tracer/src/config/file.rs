@@ -4,7 +4,7 @@ use std::io::Read;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
 use super::value::OneOrMany;
@@ -28,6 +28,8 @@ pub struct File {
     pub cgroup: OneOrMany<String>,
     pub watch: OneOrMany<Watch>,
     pub syscalls: Option<Syscalls>,
+    #[serde(deserialize_with = "super::value::max_tasks")]
+    pub max_tasks: Option<u32>,
     pub sample_nohz_full: bool,
     pub state_dir: Option<PathBuf>,
     pub store_max_megabytes: Option<NonZeroU32>,
@@ -99,32 +101,23 @@ pub fn read_text(path: &Path) -> Result<String> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-pub fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units)
-            .ok()
-            .filter(|_| odd.is_empty())
-            .context("it is damaged UTF-16; save it as UTF-8")
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    let text = text
-        .trim_start_matches('\u{feff}')
-        .trim_end_matches('\x1a')
-        .replace("\r\n", "\n")
-        .replace('\r', "\n");
-    for (index, line) in text.lines().enumerate() {
-        // A comment in an old encoding does no harm, but a value would be misread.
-        let damaged = line.contains('\u{fffd}') && !line.trim_start().starts_with('#');
-        ensure!(!damaged, "line {} is not UTF-8; save the file as UTF-8", index + 1);
+fn decode(bytes: &[u8]) -> Result<String> {
+    // A byte order mark selects UTF-16.
+    let (text, _, has_bad_bytes) = encoding_rs::UTF_8.decode(bytes);
+    let text = clean_up(&text);
+    // A comment in an old encoding does no harm, but a value would be misread.
+    let is_damaged = |line: &str| line.contains('\u{fffd}') && !line.trim_start().starts_with('#');
+    if has_bad_bytes && let Some(index) = text.lines().position(is_damaged) {
+        bail!("line {} is not UTF-8; save the file as UTF-8", index + 1);
     }
-    // Text copied from a web page is often spaced with these.
-    Ok(text.replace('\u{a0}', " "))
+    Ok(text)
+}
+
+/// Undoes what editors and web pages do to plain text: a second byte order mark, DOS's mark for the
+/// end of a file, other line endings, and no-break spaces.
+pub fn clean_up(text: &str) -> String {
+    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\x1a');
+    text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
 }
 
 #[cfg(test)]
@@ -187,6 +180,12 @@ mod tests {
                 (Some(250_000_000), 1)
             );
         }
+    }
+
+    #[test]
+    fn a_value_may_hold_the_replacement_character_but_not_a_bad_byte() {
+        assert!(decode("comm = 'a\u{fffd}'".as_bytes()).is_ok());
+        assert!(decode(b"\ncomm = 'caf\xe9'").unwrap_err().to_string().starts_with("line 2 "));
     }
 
     #[test]

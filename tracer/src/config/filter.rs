@@ -16,6 +16,15 @@ impl Filter {
         Self { pids, comms: Patterns::comms(comms), cgroups: Patterns::cgroups(cgroups) }
     }
 
+    pub fn names_cgroups(&self) -> bool {
+        self.cgroups.is_set()
+    }
+
+    /// The same filter, for a machine on which no task's cgroup is known.
+    pub fn for_any_cgroup(&self) -> Self {
+        Self { cgroups: Patterns::default(), ..self.clone() }
+    }
+
     pub fn allows(&self, task: &Task) -> bool {
         (self.pids.is_empty() || self.pids.contains(&task.pid) || self.pids.contains(&task.tid))
             && self.comms.allows([task.comm.as_str(), &task.process])

@@ -42,20 +42,38 @@ impl<'de> Deserialize<'de> for Interval {
     }
 }
 
+/// The kernel allows no more threads than this.
+const MAX_TASKS: u32 = 1 << 22;
+
+pub fn parse_max_tasks(text: &str) -> Result<u32, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_TASKS).contains(count));
+    count.ok_or_else(|| format!("write a number of threads from 1 to {MAX_TASKS}"))
+}
+
+pub fn max_tasks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    parse_max_tasks(&text(deserializer)?).map(Some).map_err(D::Error::custom)
+}
+
 /// `HOST:PORT`, or `:PORT` for every address, as Prometheus exporters take it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ListenAddress(pub SocketAddr);
+///
+/// It holds one address or more, best first, since a machine may have IPv6 turned off.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListenAddress(pub Vec<SocketAddr>);
 
 impl FromStr for ListenAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
-        let full = if text.starts_with(':') { format!("[::]{text}") } else { text.to_owned() };
-        let found = full.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
-        found.map(Self).ok_or_else(|| {
-            "this is not an address with a port; write one such as 127.0.0.1:10073".into()
-        })
+        let hosts: &[&str] = if text.starts_with(':') { &["[::]", "0.0.0.0"] } else { &[""] };
+        let found = hosts.iter().flat_map(|host| format!("{host}{text}").to_socket_addrs());
+        let addresses: Vec<_> = found.flatten().collect();
+        if addresses.is_empty() {
+            return Err(
+                "this is not an address with a port; write one such as 127.0.0.1:10073".into()
+            );
+        }
+        Ok(Self(addresses))
     }
 }
 
@@ -99,9 +117,9 @@ mod tests {
         #[test]
         fn an_address_is_read_back(ip: std::net::IpAddr, port: u16) {
             let address = SocketAddr::new(ip, port);
-            prop_assert_eq!(format!(" {address} ").parse(), Ok(ListenAddress(address)));
+            prop_assert_eq!(format!(" {address} ").parse(), Ok(ListenAddress(vec![address])));
             let ListenAddress(everywhere) = format!(":{port}").parse().unwrap();
-            prop_assert!(everywhere.ip().is_unspecified() && everywhere.port() == port);
+            prop_assert!(everywhere.iter().all(|each| each.ip().is_unspecified() && each.port() == port));
         }
     }
 }

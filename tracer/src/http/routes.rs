@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
@@ -15,9 +14,6 @@ use super::{api, gzip, store_gate};
 use crate::top::{Recent, Snapshot};
 use crate::watchdog::Status;
 use crate::{client, metrics, pages};
-
-/// The ring reader goes round at least once a second.
-const LONGEST_READER_SILENCE: Duration = Duration::from_secs(10);
 
 pub struct Routes {
     public: Router,
@@ -33,8 +29,7 @@ impl Routes {
             .route("/", get(Html(include_str!("index.html"))))
             .route("/metrics", get(scrape))
             .route("/-/healthy", get(healthy))
-            // Nothing is served until the hooks are attached.
-            .route("/-/ready", get("kspan is ready.\n"))
+            .route("/-/ready", get(ready))
             .route_layer(from_fn(gzip::compress))
             .with_state(status.clone());
         let incidents = api::routes(state_dir.into())
@@ -84,10 +79,20 @@ async fn scrape(State(status): State<Arc<Status>>) -> Response {
     }
 }
 
-async fn healthy(State(status): State<Arc<Status>>) -> (StatusCode, &'static str) {
-    if status.reader_silence() < LONGEST_READER_SILENCE {
-        (StatusCode::OK, "kspan is healthy.\n")
+async fn ready(State(status): State<Arc<Status>>) -> (StatusCode, &'static str) {
+    if status.is_attached() {
+        (StatusCode::OK, "kspan is ready.\n")
     } else {
-        (StatusCode::SERVICE_UNAVAILABLE, "kspan's ring reader has stopped.\n")
+        (StatusCode::SERVICE_UNAVAILABLE, "kspan is still attaching its hooks.\n")
+    }
+}
+
+async fn healthy(State(status): State<Arc<Status>>) -> (StatusCode, String) {
+    match status.heartbeats.needing_restart() {
+        None => (StatusCode::OK, "kspan is healthy.\n".into()),
+        Some(thread) => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("kspan's {} thread is stuck.\n", thread.label()),
+        ),
     }
 }

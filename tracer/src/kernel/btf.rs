@@ -9,6 +9,7 @@ pub const PATH: &str = "/sys/kernel/btf/vmlinux";
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const ENUM: u32 = 6;
 const TYPEDEF: u32 = 8;
 const VOLATILE: u32 = 9;
 const CONST: u32 = 10;
@@ -118,6 +119,15 @@ impl Btf {
         })
     }
 
+    /// The value of a constant in the enum `within`.
+    pub fn enum_value(&self, within: &str, constant: &str) -> Option<u32> {
+        let found = self.of_kind(ENUM).find(|found| self.name(found.name_at) == Some(within))?;
+        let mut constants = (0..found.members).map(|index| found.members_at + 8 * index);
+        let at =
+            constants.find(|&at| self.word(at).and_then(|at| self.name(at)) == Some(constant))?;
+        self.word(at + 4)
+    }
+
     /// How many arguments a tracepoint has; `None` if there is no such tracepoint.
     pub fn tracepoint_arguments(&self, tracepoint: &str) -> Option<usize> {
         let name = format!("btf_trace_{tracepoint}");
@@ -159,6 +169,15 @@ pub struct Structs<'a> {
 impl Structs<'_> {
     /// The offset in bytes of a field such as `task_struct.se.cfs_rq`.
     pub fn offset(&self, path: &str) -> Option<u32> {
+        self.field(path).map(|(offset, _)| offset)
+    }
+
+    /// The name of a field's type as its source spells it, such as `spinlock_t`.
+    pub fn type_name(&self, path: &str) -> Option<&str> {
+        self.field(path).and_then(|(_, found)| self.btf.name(found.name_at))
+    }
+
+    fn field(&self, path: &str) -> Option<(u32, Type)> {
         let (name, fields) = path.split_once('.')?;
         self.by_name.iter().filter(|(found, _)| *found == name).find_map(|&(_, mut within)| {
             let mut offset = 0u32;
@@ -167,7 +186,7 @@ impl Structs<'_> {
                 offset = offset.checked_add(bits / 8)?;
                 within = self.btf.by_id(id)?;
             }
-            Some(offset)
+            Some((offset, within))
         })
     }
 }
@@ -206,6 +225,7 @@ mod tests {
         assert_eq!(structs.offset("outer.a"), Some(0));
         assert_eq!(structs.offset("outer.b"), Some(4));
         assert_eq!(structs.offset("outer.c"), None);
+        assert_eq!(structs.type_name("outer.b"), Some("int"));
     }
 
     proptest! {

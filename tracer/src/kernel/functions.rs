@@ -12,6 +12,8 @@ const NEAR_MATCHES: usize = 3;
 const NEAR_ENOUGH: f64 = 0.6;
 
 pub struct Function {
+    /// Its name in BTF, which may be an alias of the one that was asked for.
+    pub name: String,
     pub btf_id: u32,
     pub module: Option<String>,
 }
@@ -45,7 +47,7 @@ impl Functions {
     pub fn find(&self, name: &str) -> Result<Function> {
         let described = |name: &str| {
             let (btf_id, _, module) = self.all().find(|(_, found, _)| *found == name)?;
-            Some(Function { btf_id, module: module.cloned() })
+            Some(Function { name: name.into(), btf_id, module: module.cloned() })
         };
         if let Some(function) = described(name) {
             return Ok(function);

@@ -1,9 +1,11 @@
 //! What the BPF programs need to know of this kernel, taken from its BTF and never from its version.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use tracer_common::Layout;
 
 use super::btf::{self, Btf};
+use super::hazards::Hazards;
+use super::{Unsupported, cgroups};
 
 const PF_IO_WORKER: u32 = 0x10;
 const PF_USER_WORKER: u32 = 0x4000;
@@ -17,12 +19,26 @@ pub struct Traits {
     pub plain_event_header: bool,
     /// Whether reschedule requests can be followed: by their event, or if `rq_cpu` is set, by fentry.
     pub resched_events: bool,
+    /// Whether the kernel has the event of a reschedule request, safe to hook or not.
+    pub has_resched_event: bool,
+    pub hazards: Hazards,
+    /// The controller that names cgroups, on a machine that has only version 1.
+    pub cgroup_controller: Option<&'static str>,
 }
 
 impl Traits {
-    pub fn read() -> Result<Self> {
+    pub fn read() -> Result<Self, Unsupported> {
+        Self::try_read().map_err(|error| Unsupported(format!("{error:#}")))
+    }
+
+    /// Whether incidents can say in which cgroup their task is.
+    pub fn knows_cgroups(&self) -> bool {
+        self.layout.can_read_memory != 0 && self.layout.task_cgroups != 0
+    }
+
+    fn try_read() -> Result<Self> {
         let data = std::fs::read(btf::PATH).map_err(|error| {
-            anyhow!(
+            anyhow::anyhow!(
                 "cannot read the kernel's BTF at {} ({error}); use a kernel built with \
                  CONFIG_DEBUG_INFO_BTF=y, and in a container mount /sys",
                 btf::PATH
@@ -40,6 +56,14 @@ impl Traits {
             );
         }
         let structs = btf.structs();
+        let hazards = Hazards::read(&structs);
+        if hazards.ring_buffer_sleeps {
+            bail!(
+                "kernel {} is not safe to trace: on PREEMPT_RT its BPF ring buffer takes a lock that \
+                 sleeps, which can hang it; use Linux 6.1.115, 6.11.6 or later",
+                super::release()
+            );
+        }
         let need = |path| {
             structs.offset(path).with_context(|| {
                 format!(
@@ -97,6 +121,7 @@ impl Traits {
             layout.regs_original_result = need("pt_regs.orig_x0")?;
             layout.regs_ip = need("pt_regs.pc")?;
             layout.regs_general = 31;
+            layout.task_preempt_count = need("task_struct.thread_info.preempt.count")?;
         } else {
             bail!(
                 "kspan does not know the registers of {}; it runs on x86_64 and arm64",
@@ -117,19 +142,33 @@ impl Traits {
             (layout.task_kthread, layout.kthread_data, layout.worker_current_func) =
                 (task, kthread, worker);
         }
+        if let (Some(event), Some(interrupts)) =
+            (any(&["bpf_perf_event_data_kern.event"]), any(&["perf_event.hw.interrupts"]))
+        {
+            (layout.sample_event, layout.event_interrupts) = (event, interrupts);
+        }
+        let v1_controller = cgroups::v1_controller().and_then(|name| {
+            Some((name, btf.enum_value("cgroup_subsys_id", &format!("{name}_cgrp_id"))?))
+        });
         if let Some(task) = any(&["task_struct.cgroups"]) {
             layout.task_cgroups = task;
-            layout.css_set_cgroup = need("css_set.dfl_cgrp")?;
+            layout.cgroup_v1 = v1_controller.is_some().into();
+            layout.css_set_state = match v1_controller {
+                Some((_, index)) => need("css_set.subsys")? + index * size_of::<u64>() as u32,
+                None => need("css_set.dfl_cgrp")?,
+            };
+            layout.state_cgroup = need("cgroup_subsys_state.cgroup")?;
+            layout.node_id = need("kernfs_node.id")?;
             layout.cgroup_node = need("cgroup.kn")?;
             layout.node_parent =
                 need("kernfs_node.parent").or_else(|_| need("kernfs_node.__parent"))?;
             layout.node_name = need("kernfs_node.name")?;
         }
-        let mut resched_events = btf.tracepoint_arguments("sched_set_need_resched_tp").is_some();
-        // With preemptible RCU, the unlock that follows a program can itself ask for a reschedule
-        // and fire that event again, until the kernel's stack overflows. It does so without
-        // `__resched_curr`, through which all of the scheduler's own requests go.
-        if resched_events && any(&["task_struct.rcu_read_lock_nesting"]).is_some() {
+        let has_resched_event = btf.tracepoint_arguments("sched_set_need_resched_tp").is_some();
+        let mut resched_events = has_resched_event;
+        // RCU asks for its reschedule without `__resched_curr`, through which all of the scheduler's
+        // own requests go. So that function is safe to hook where the event is not.
+        if has_resched_event && hazards.resched_event_recurses {
             let can_enter =
                 has_function("__resched_curr") && has_function("register_ftrace_direct");
             match (any(&["rq.curr"]), any(&["rq.cpu"])) {
@@ -144,6 +183,9 @@ impl Traits {
             preemptible_syscall_hooks: has_function("trace_call_bpf_faultable"),
             plain_event_header: any(&["trace_event_raw_sys_enter.id"]) == Some(8),
             resched_events,
+            has_resched_event,
+            hazards,
+            cgroup_controller: v1_controller.map(|(name, _)| name),
         })
     }
 }

@@ -2,9 +2,7 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
-
-use rustix::time::{ClockId, clock_gettime};
+use std::time::SystemTime;
 
 use super::preemption::{self, UNKNOWN, Watcher};
 use crate::untrusted;
@@ -48,8 +46,13 @@ impl Machine {
 }
 
 pub fn booted_at() -> SystemTime {
-    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
-    SystemTime::now().checked_sub(uptime).unwrap_or(SystemTime::UNIX_EPOCH)
+    SystemTime::now().checked_sub(super::uptime()).unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+/// Whether Hyper-V's own timer interrupts this machine. Neither it nor VMBus has a tracepoint.
+pub fn has_hyper_v_interrupts() -> bool {
+    let interrupts = fs::read("/proc/interrupts").unwrap_or_default();
+    String::from_utf8_lossy(&interrupts).lines().any(|row| row.trim_start().starts_with("HVS:"))
 }
 
 fn line(path: &Path) -> Option<String> {

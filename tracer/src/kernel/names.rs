@@ -28,11 +28,13 @@ pub fn softirq(vector: u64) -> &'static str {
     NAMES.get(vector as usize).unwrap_or(&"unknown")
 }
 
+pub const IRQ_WORK_VECTOR: u64 = 0xf6;
+
 /// x86's system vectors, under the names of their tracepoints.
 pub const X86_VECTORS: [(u64, &str); 11] = [
     (0xec, "local_timer"),
     (0xf4, "deferred_error_apic"),
-    (0xf6, "irq_work"),
+    (IRQ_WORK_VECTOR, "irq_work"),
     (0xf7, "x86_platform_ipi"),
     (0xf9, "threshold_apic"),
     (0xfa, "thermal_apic"),

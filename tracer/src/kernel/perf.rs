@@ -18,36 +18,29 @@ impl PerfEvent {
     /// Runs `program` every `period_ns` on one CPU.
     pub fn timer(cpu: u32, period_ns: u64, program: BorrowedFd) -> io::Result<Self> {
         let clock = perf_sw_ids::PERF_COUNT_SW_CPU_CLOCK as u64;
-        let event = Self::open(
-            perf_type_id::PERF_TYPE_SOFTWARE,
-            clock,
-            period_ns,
-            (-1, cpu as i32),
-            program,
-        )?;
+        let event = Self::open(perf_type_id::PERF_TYPE_SOFTWARE, clock, period_ns, cpu, program)?;
         event.ioctl(IOC_ENABLE, 0)?;
         Ok(event)
     }
 
     /// Runs `program` at a tracepoint. The program belongs to the tracepoint and runs for every
-    /// task, so the event itself stays disabled and costs nothing.
+    /// task on every CPU, so the event itself stays disabled and costs nothing.
     pub fn tracepoint(id: u64, program: BorrowedFd) -> io::Result<Self> {
-        Self::open(
-            perf_type_id::PERF_TYPE_TRACEPOINT,
-            id,
-            1,
-            (std::process::id() as i32, -1),
-            program,
-        )
+        // Opening an event for a task would wait for RCU, and opening one for a CPU does not.
+        // The program stays attached even if this CPU goes offline.
+        let cpu = rustix::thread::sched_getcpu() as u32;
+        Self::open(perf_type_id::PERF_TYPE_TRACEPOINT, id, 1, cpu, program)
     }
 
     fn open(
         kind: perf_type_id,
         config: u64,
         period: u64,
-        (pid, cpu): (i32, i32),
+        cpu: u32,
         program: BorrowedFd,
     ) -> io::Result<Self> {
+        const ANY_TASK: i32 = -1;
+        const NO_GROUP: i32 = -1;
         // SAFETY: the struct is all integers, and zero is each one's default.
         let mut attr: perf_event_attr = unsafe { std::mem::zeroed() };
         attr.size = size_of_val(&attr) as u32;
@@ -57,7 +50,14 @@ impl PerfEvent {
         attr.set_disabled(1);
         // SAFETY: `attr` outlives the call.
         let fd = unsafe {
-            libc::syscall(libc::SYS_perf_event_open, &raw const attr, pid, cpu, -1, FLAG_FD_CLOEXEC)
+            libc::syscall(
+                libc::SYS_perf_event_open,
+                &raw const attr,
+                ANY_TASK,
+                cpu,
+                NO_GROUP,
+                FLAG_FD_CLOEXEC,
+            )
         };
         if fd < 0 {
             return Err(io::Error::last_os_error());
@@ -68,6 +68,7 @@ impl PerfEvent {
         Ok(event)
     }
 
+    /// This also restarts a timer that perf has throttled.
     pub fn set_period(&self, period_ns: u64) -> io::Result<()> {
         self.ioctl(IOC_PERIOD, &raw const period_ns as usize)
     }

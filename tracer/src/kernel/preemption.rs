@@ -28,8 +28,31 @@ impl Preemption {
     }
 }
 
+/// A file of the scheduler's in debugfs, which is read again and again unless that is refused.
+struct DebugFile {
+    name: &'static str,
+    was_refused: bool,
+}
+
+impl DebugFile {
+    fn new(name: &'static str) -> Self {
+        Self { name, was_refused: false }
+    }
+
+    fn read(&mut self) -> Option<String> {
+        if self.was_refused {
+            return None;
+        }
+        let text = fs::read_to_string(format!("/sys/kernel/debug/sched/{}", self.name));
+        self.was_refused = text.as_ref().is_err_and(super::is_refusal);
+        Some(text.ok()?.trim().to_owned())
+    }
+}
+
 /// Follows the model through the best source that can be read.
 pub struct Watcher {
+    model: DebugFile,
+    features: DebugFile,
     log: Option<File>,
     logged: Option<&'static str>,
     at_boot: Option<Option<(&'static str, &'static str)>>,
@@ -38,11 +61,17 @@ pub struct Watcher {
 impl Watcher {
     pub fn new() -> Self {
         let log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok();
-        Self { log, logged: None, at_boot: None }
+        Self {
+            model: DebugFile::new("preempt"),
+            features: DebugFile::new("features"),
+            log,
+            logged: None,
+            at_boot: None,
+        }
     }
 
     pub fn read(&mut self) -> Preemption {
-        let live = fs::read_to_string("/sys/kernel/debug/sched/preempt").ok();
+        let live = self.model.read();
         let (model, source) = None
             .or_else(|| Some((from_debugfs(&live?)?, "debugfs")))
             .or_else(|| Some((self.follow_log()?, "kmsg")))
@@ -50,7 +79,7 @@ impl Watcher {
             .unwrap_or((UNKNOWN, UNKNOWN));
         // The coarse clock moves once a tick.
         let hz = 1e9 / clock_getres(ClockId::MonotonicCoarse).tv_nsec as f64;
-        let hrtick = match scheduler_features() {
+        let hrtick = match self.features.read() {
             Some(features) if features.split_whitespace().any(|feature| feature == "HRTICK") => {
                 "on"
             }
@@ -82,7 +111,7 @@ impl Watcher {
 }
 
 pub fn scheduler_features() -> Option<String> {
-    Some(fs::read_to_string("/sys/kernel/debug/sched/features").ok()?.trim().to_owned())
+    DebugFile::new("features").read()
 }
 
 fn model(name: &str) -> Option<&'static str> {

@@ -15,10 +15,10 @@ pub fn require_tracing() -> Result<()> {
         .map(|capability| capability.to_string())
         .collect();
     if !missing.is_empty() && !has(Capability::CAP_SYS_ADMIN) {
-        bail!(
+        bail!(super::Unsupported(format!(
             "no privilege to trace the kernel (missing {}); run kspan with sudo",
             missing.join(" and ")
-        );
+        )));
     }
     Ok(())
 }

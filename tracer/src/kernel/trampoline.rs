@@ -110,8 +110,10 @@ impl Program<'_> {
                 &CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy(),
             )
         })?;
-        let link = open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attr| {
-            attr.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
+        let link = super::waiting::explain("attach the watch hooks", || {
+            open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attr| {
+                attr.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
+            })
         });
         link.map(|_link| Attached { program, _link }).or_else(|error| match error.raw_os_error() {
             Some(NOT_SUPPORTED | libc::EBUSY | libc::EINVAL | libc::ENOENT) => bail!(

@@ -18,12 +18,25 @@ const CULPRIT_EXPIRY: Duration = Duration::from_secs(3600);
 /// An open incident's time goes to its culprit only from here on, when that has settled.
 const SETTLED_NS: u64 = 5_000_000_000;
 
+/// A moment by both clocks. The wall clock can be wrong, so it is only shown, and decides nothing.
+#[derive(Clone, Copy)]
+pub struct Now {
+    wall: SystemTime,
+    uptime: Duration,
+}
+
+impl Now {
+    pub fn read() -> Self {
+        Self { wall: SystemTime::now(), uptime: crate::kernel::uptime() }
+    }
+}
+
 #[derive(Default)]
 pub struct IncidentMetrics {
     totals: HashMap<(Kind, Severity, Trigger), u64>,
-    last: BTreeMap<(Kind, Severity, String), SystemTime>,
-    /// Kernel time by kind, name and culprit, and when it last grew.
-    culprits: BTreeMap<(Kind, String, String), (u64, SystemTime)>,
+    last: BTreeMap<(Kind, Severity, String), Now>,
+    /// Kernel time by kind, name and culprit, and the uptime at which it last grew.
+    culprits: BTreeMap<(Kind, String, String), (u64, Duration)>,
     other_culprits_ns: [u64; Kind::COUNT],
     open: HashMap<String, Open>,
 }
@@ -46,14 +59,14 @@ fn can_occur(kind: Kind, severity: Severity, trigger: Trigger) -> bool {
 
 impl IncidentMetrics {
     /// Counts one record. `reached` says that it is the incident's first at its severity.
-    pub fn count(&mut self, incident: &Incident, reached: bool, now: SystemTime) {
+    pub fn count(&mut self, incident: &Incident, reached: bool, now: Now) {
         let Incident { kind, severity, .. } = *incident;
         if reached {
             *self.totals.entry((kind, severity, incident.trigger)).or_default() += 1;
             self.last.insert((kind, severity, incident.culprit_label().into()), now);
             if self.last.len() > MOST_LAST_SERIES
                 && let Some((oldest, _)) =
-                    self.last.iter().min_by_key(|((_, severity, _), at)| (*severity, **at))
+                    self.last.iter().min_by_key(|((_, severity, _), at)| (*severity, at.uptime))
             {
                 self.last.remove(&oldest.clone());
             }
@@ -67,7 +80,7 @@ impl IncidentMetrics {
     }
 
     /// Keeps up with the incidents that are open, so that one that never ends is counted too.
-    pub fn follow(&mut self, open: &[Incident], now: SystemTime) {
+    pub fn follow(&mut self, open: &[Incident], now: Now) {
         for incident in open.iter().filter(|incident| incident.total_kernel_ns >= SETTLED_NS) {
             if let Some(known) = self.open.get_mut(&incident.id) {
                 let charged_ns = known.charged_ns;
@@ -77,14 +90,14 @@ impl IncidentMetrics {
         }
     }
 
-    fn charge(&mut self, incident: &Incident, charged_ns: u64, now: SystemTime) {
+    fn charge(&mut self, incident: &Incident, charged_ns: u64, now: Now) {
+        let now = now.uptime;
         let key = (incident.kind, incident.name.clone(), incident.culprit_label().to_owned());
         let has_room = |culprits: &BTreeMap<_, _>| {
             culprits.len() < MOST_CULPRIT_SERIES || culprits.contains_key(&key)
         };
         if !has_room(&self.culprits) {
-            self.culprits
-                .retain(|_, (_, at)| now.duration_since(*at).unwrap_or_default() < CULPRIT_EXPIRY);
+            self.culprits.retain(|_, (_, at)| now.saturating_sub(*at) < CULPRIT_EXPIRY);
         }
         let new_ns = incident.judged_ns().saturating_sub(charged_ns);
         if has_room(&self.culprits) {
@@ -116,7 +129,7 @@ impl IncidentMetrics {
         all
     }
 
-    pub fn export(&self, families: &mut Families) {
+    pub fn export(&self, families: &mut Families, now: Now) {
         let pairs = || {
             Kind::ALL
                 .into_iter()
@@ -156,10 +169,21 @@ impl IncidentMetrics {
             "When an incident with this culprit last reached this severity.",
         );
         for ((kind, severity, culprit), at) in &self.last {
-            let at = at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+            let at =
+                at.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64();
             family.value(
                 &[("kind", kind.label()), ("severity", severity.label()), ("culprit", culprit)],
                 at,
+            );
+        }
+        let mut family = families.gauge(
+            "kspan_last_incident_age_seconds",
+            "How long ago that was, by a clock that cannot be set.",
+        );
+        for ((kind, severity, culprit), at) in &self.last {
+            family.value(
+                &[("kind", kind.label()), ("severity", severity.label()), ("culprit", culprit)],
+                now.uptime.saturating_sub(at.uptime).as_secs_f64(),
             );
         }
         let mut family = families
@@ -186,7 +210,7 @@ mod tests {
 
     #[test]
     fn an_incident_is_counted_once_for_each_severity_and_its_time_once() {
-        let (mut metrics, now) = (IncidentMetrics::default(), SystemTime::now());
+        let (mut metrics, now) = (IncidentMetrics::default(), Now::read());
         let at = |state, severity, ns| Incident {
             state,
             severity,
@@ -197,12 +221,14 @@ mod tests {
         metrics.count(&at(State::Open, Severity::Slow, 100_000_000), true, now);
         metrics.follow(&[at(State::Open, Severity::Slow, 9_000_000_000)], now);
         metrics.count(&at(State::Open, Severity::Lockup, 20_000_000_000), true, now);
-        let open = text(|families| metrics.export(families));
+        let open = text(|families| metrics.export(families, now));
         assert!(open.contains("kspan_open_incidents{kind=\"syscall\",severity=\"lockup\"} 1\n"));
         assert!(open.contains("kspan_open_incidents{kind=\"syscall\",severity=\"slow\"} 0\n"));
         assert!(open.contains("culprit=\"unmap_vmas\"} 9\n"));
         metrics.count(&at(State::Closed, Severity::Lockup, 25_000_000_000), false, now);
-        assert!(text(|families| metrics.export(families)).contains("culprit=\"unmap_vmas\"} 25\n"));
+        assert!(
+            text(|families| metrics.export(families, now)).contains("culprit=\"unmap_vmas\"} 25\n")
+        );
         assert_eq!(
             [Severity::Slow, Severity::Lockup].map(|severity| metrics.reached(severity)),
             [1, 1]
@@ -211,11 +237,11 @@ mod tests {
 
     #[test]
     fn a_flood_of_culprits_is_capped_and_leaves_the_lockups_series() {
-        let (mut metrics, now) = (IncidentMetrics::default(), SystemTime::now());
+        let (mut metrics, now) = (IncidentMetrics::default(), Now::read());
         metrics.count(
             &Incident { severity: Severity::Lockup, ..Incident::example() },
             true,
-            now - Duration::from_secs(9),
+            Now { uptime: now.uptime - Duration::from_secs(9), ..now },
         );
         for number in 0..1000 {
             metrics.count(
@@ -228,10 +254,15 @@ mod tests {
                 now,
             );
         }
-        let text = text(|families| metrics.export(families));
+        let text = text(|families| metrics.export(families, now));
         let series = |name: &str| text.lines().filter(|line| line.starts_with(name)).count();
-        assert_eq!((series("kspan_last_incident"), series("kspan_culprit_seconds")), (50, 200));
-        assert!(text.contains("severity=\"lockup\",culprit=\"unmap_vmas\""));
+        assert_eq!(
+            (series("kspan_last_incident_timestamp"), series("kspan_culprit_seconds")),
+            (50, 200)
+        );
+        assert!(text.contains(
+            "age_seconds{kind=\"syscall\",severity=\"lockup\",culprit=\"unmap_vmas\"} 9\n"
+        ));
         assert!(text.contains("{kind=\"syscall\",name=\"other\",culprit=\"other\"} 808\n"));
     }
 }

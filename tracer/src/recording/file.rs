@@ -42,16 +42,9 @@ pub fn parse(bytes: &[u8]) -> Result<Recording> {
     const FOREIGN: &str = "it is not a kspan recording; make one with `kspan record --output FILE`";
 
     ensure!(!bytes.starts_with(b"\x1f\x8b"), "it is compressed; unpack it with gunzip");
-    let decoded = crate::config::decode(bytes);
-    let ours = bytes.windows(FORMAT.len()).any(|window| window == FORMAT.as_bytes());
-    // A cut can fall inside a character.
-    let text = match decoded {
-        Ok(text) => text,
-        Err(_) if ours && str::from_utf8(bytes).is_err_and(|error| error.error_len().is_none()) => {
-            String::from_utf8_lossy(bytes).into_owned()
-        }
-        Err(error) => return Err(if ours { error } else { anyhow!(FOREIGN) }),
-    };
+    // A byte order mark selects UTF-16, which is what PowerShell's `>` writes.
+    let (text, _, has_bad_bytes) = encoding_rs::UTF_8.decode(bytes);
+    let text = crate::config::clean_up(&text);
     let text = text.trim();
     ensure!(!text.is_empty(), "it is empty; record again");
     let ours = text.contains(FORMAT) || format!(r#"{{"format":"{FORMAT}"#).starts_with(text);
@@ -67,6 +60,8 @@ pub fn parse(bytes: &[u8]) -> Result<Recording> {
     };
     let header: Header = serde_json::from_str(text).map_err(explain)?;
     ensure!(header.format == Some(FORMAT.into()), FOREIGN);
+    // Only now, because a file that was cut inside a character is better called cut short.
+    ensure!(!has_bad_bytes, "it is not UTF-8; save the file as UTF-8, or copy it again");
     match header.version {
         Some(1..=VERSION) => {}
         Some(0) | None => bail!("it is damaged (it has no version); record again"),

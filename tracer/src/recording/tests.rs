@@ -161,6 +161,17 @@ fn values(value: &Value, pointer: String, pointers: &mut Vec<String>) {
     pointers.push(pointer);
 }
 
+#[test]
+fn a_name_with_the_replacement_character_is_read_and_a_bad_byte_is_not() {
+    let mut value: Value = serde_json::from_str(LAZY).unwrap();
+    value["command"] = "odd\u{fffd}".into();
+    let text = value.to_string();
+    assert_eq!(file::parse(text.as_bytes()).unwrap().command, Some("odd\u{fffd}".into()));
+    let (before, after) = text.split_once('\u{fffd}').unwrap();
+    let damaged = [before.as_bytes(), b"\xff", after.as_bytes()].concat();
+    assert!(file::parse(&damaged).unwrap_err().to_string().contains("UTF-8"));
+}
+
 fn odd_value() -> impl Strategy<Value = Value> {
     prop_oneof![
         4 => prop::sample::select(vec![0, 1, u64::MAX - 1, u64::MAX]).prop_map(Value::from),

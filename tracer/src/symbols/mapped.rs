@@ -12,7 +12,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use blazesym::symbolize::source::{Elf, Source};
 use blazesym::symbolize::{Input, Symbolizer};
 
-use super::table_limit;
+use super::{log_unreadable, table_limit};
 
 /// Half the usual limit on descriptors.
 const MOST_FILES: usize = 512;
@@ -113,11 +113,20 @@ impl Files {
         for (index, ((name, file), offsets)) in self.files.iter().zip(offsets).enumerate() {
             let symbolizer = Symbolizer::builder().enable_code_info(false).build();
             let path = file.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()));
-            let symbols =
-                path.filter(|path| !table_limit::is_too_large(path.as_ref())).and_then(|path| {
-                    let elf = Elf { debug_syms: false, ..Elf::new(path) };
-                    symbolizer.symbolize(&Source::Elf(elf), Input::FileOffset(&offsets[..])).ok()
-                });
+            let read = |path: String| {
+                if let Some(reason) = table_limit::objection(path.as_ref()) {
+                    return Err(reason.to_owned());
+                }
+                let elf = Elf { debug_syms: false, ..Elf::new(path) };
+                let symbols =
+                    symbolizer.symbolize(&Source::Elf(elf), Input::FileOffset(&offsets[..]));
+                symbols.map_err(|error| format!("{error:#}"))
+            };
+            let symbols = path.map(read).and_then(|symbols| {
+                symbols
+                    .inspect_err(|reason| log_unreadable(&format!("the code {name}"), reason))
+                    .ok()
+            });
             for (at, &offset) in offsets.iter().enumerate() {
                 let symbol = symbols.as_ref().and_then(|symbols| symbols.get(at)?.as_sym());
                 let function =

@@ -5,13 +5,14 @@
 
 use std::sync::Arc;
 
+use blazesym::ErrorKind;
 use blazesym::symbolize::source::{Process, Source};
 use blazesym::symbolize::{Input, ProcessMemberInfo, Symbolized, Symbolizer};
 use caps::Capability;
 use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 
-use super::{UNRESOLVED, call_site, table_limit, truncation};
+use super::{UNRESOLVED, call_site, log_unreadable, table_limit, truncation};
 use crate::kernel::{self, privileges};
 use crate::untrusted;
 
@@ -52,16 +53,34 @@ fn look_up(pid: u32, addresses: &[u64]) -> Vec<String> {
         ..Process::new(pid.into())
     });
     // In a pid namespace, the id would name some other process.
-    let symbols = kernel::in_host_pid_namespace()
-        .then(|| symbolizer.symbolize(&source, Input::AbsAddr(addresses)).ok());
-    let symbols = symbols.flatten().unwrap_or_default();
-    let name = |index| match symbols.get(index) {
-        Some(Symbolized::Sym(symbol)) => untrusted::text(
+    if !kernel::in_host_pid_namespace() {
+        return vec![UNRESOLVED.to_owned(); addresses.len()];
+    }
+    match symbolizer.symbolize(&source, Input::AbsAddr(addresses)) {
+        Ok(symbols) => symbols.iter().map(name).collect(),
+        // One unreadable file fails the whole stack, so each frame gets a try of its own.
+        Err(_) => {
+            let name_alone =
+                |&address| match symbolizer.symbolize_single(&source, Input::AbsAddr(address)) {
+                    Ok(symbol) => name(&symbol),
+                    // The process has ended, which is common and no fault.
+                    Err(error) if error.kind() == ErrorKind::NotFound => UNRESOLVED.to_owned(),
+                    Err(error) => {
+                        log_unreadable(&format!("a file of process {pid}"), &format!("{error:#}"));
+                        UNRESOLVED.to_owned()
+                    }
+                };
+            addresses.iter().map(name_alone).collect()
+        }
+    }
+}
+
+fn name(symbol: &Symbolized) -> String {
+    symbol.as_sym().map_or(UNRESOLVED.to_owned(), |symbol| {
+        untrusted::text(
             symbol.name[..symbol.name.floor_char_boundary(LONGEST_NAME_BYTES)].as_bytes(),
-        ),
-        _ => UNRESOLVED.to_owned(),
-    };
-    (0..addresses.len()).map(name).collect()
+        )
+    })
 }
 
 #[derive(Default)]

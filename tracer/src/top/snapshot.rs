@@ -139,8 +139,6 @@ impl Snapshot {
             let rows = usage.comms.iter().flat_map(|comms| comms.rows());
             (rows.map(process).collect(), usage.read_ns.max(recent.since_ns))
         };
-        let degraded =
-            status.findings.lock().iter().filter(|each| each.degraded).cloned().collect();
         let longest_ns = status.longest.lock().update(now_ns, status.shared.take_longest_ns());
         let limits = status.policy.lock().limits;
         let preempt_model = status.preemption.lock().model.clone();
@@ -155,7 +153,7 @@ impl Snapshot {
             lockup_ns: limits.lockup_ns,
             losses: losses.map(|(reason, count)| (reason.into(), count)).collect(),
             sampler_gap_ns: stats.sampler_gap_ns,
-            degraded,
+            degraded: status.degraded(),
             open_count,
             open,
             recent: recent.incidents.lock().iter().cloned().collect(),

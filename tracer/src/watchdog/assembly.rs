@@ -4,16 +4,19 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use crossbeam_channel::{Receiver, Sender, select};
 use tracer_common::{Kind, Record};
 
+use super::naming::Naming;
 use super::upkeep::Chore;
 use super::{Status, decode};
-use crate::health::Dropped;
+use crate::config::Policy;
+use crate::health::{Dropped, Thread};
 use crate::incident::{Assembler, Host, Incident, Report, StormDetector, Trigger};
 use crate::kernel;
+use crate::metrics::Now;
 use crate::queue::Queue;
-use crate::symbols::kernel::{KernelSymbols, Landmarks};
+use crate::symbols::kallsyms::SymbolTable;
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -21,13 +24,14 @@ const TICK: Duration = Duration::from_millis(250);
 pub fn run(
     records: &Receiver<Box<Record>>,
     reports: &Queue<Report>,
-    landmarks: &Landmarks,
+    mut naming: Naming,
+    tables: &Receiver<Arc<SymbolTable>>,
     upkeep: &Sender<Chore>,
     status: &Status,
 ) {
-    let mut symbols = KernelSymbols::new(landmarks);
     let seed = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()) as u32;
-    let mut assembler = Assembler::new(status.policy.lock().clone(), seed);
+    let mut configured = status.policy.lock().clone();
+    let mut assembler = Assembler::new(enforceable(&configured, status), seed);
     let mut storms: Vec<_> = (0..status.shared.slots).map(|_| StormDetector::default()).collect();
     let kernel_release: Arc<str> = kernel::release().into();
     let last_loss = Cell::new((0, 0));
@@ -54,23 +58,36 @@ pub fn run(
     };
     let publish = |report: Report| {
         note_length(&report.incident);
-        status.incidents.lock().count(&report.incident, report.reached, SystemTime::now());
+        status.incidents.lock().count(&report.incident, report.reached, Now::read());
         let urgency = report.urgency();
         if !reports.offer(report, urgency) {
             status.drops.add(Dropped::Backlog, 1);
         }
     };
 
+    let observe = |record: &Record, naming: &mut Naming, assembler: &mut Assembler| {
+        let observation = decode::record(record, &mut naming.symbols, status);
+        assembler.observe(observation, &host_now()).into_iter().for_each(publish);
+    };
+
     let (mut next_tick, mut had_suspect) = (Instant::now(), false);
     loop {
-        let record = match records.recv_deadline(next_tick) {
-            Err(RecvTimeoutError::Disconnected) => break,
-            received => received.ok(),
-        };
-        assembler.policy = status.policy.lock().clone();
-        if let Some(record) = record {
-            let observation = decode::record(&record, &mut symbols, status);
-            assembler.observe(observation, &host_now()).into_iter().for_each(publish);
+        let mut ready = None;
+        select! {
+            recv(records) -> record => match record {
+                Ok(record) => ready = naming.admit(record, Instant::now()),
+                Err(_) => break,
+            },
+            recv(tables) -> table => table.into_iter().for_each(|table| naming.take_answer(table)),
+            default(next_tick.saturating_duration_since(Instant::now())) => {}
+        }
+        let latest = status.policy.lock().clone();
+        if !Arc::ptr_eq(&latest, &configured) {
+            assembler.policy = enforceable(&latest, status);
+            configured = latest;
+        }
+        while let Some(record) = ready.take().or_else(|| naming.release(Instant::now())) {
+            observe(&record, &mut naming, &mut assembler);
         }
         if status.features.syscalls_on_demand && assembler.has_suspect() != had_suspect {
             had_suspect ^= true;
@@ -81,23 +98,35 @@ pub fn run(
             continue;
         }
         next_tick = Instant::now() + TICK;
+        status.heartbeats.beat(Thread::Assembler);
         let host = host_now();
         for (cpu, detector) in (0..).zip(&mut storms) {
             if let Some(storm) =
                 detector.read(cpu, kernel::now_ns(), status.shared.interrupt_load(cpu))
             {
                 assembler
-                    .observe_storm(&storm, decode::storm(&storm, &mut symbols), &host)
+                    .observe_storm(&storm, decode::storm(&storm, &mut naming.symbols), &host)
                     .into_iter()
                     .for_each(publish);
             }
         }
         assembler.expire(&host).into_iter().for_each(publish);
         let open = assembler.open(&host);
-        status.incidents.lock().follow(&open, host.now);
+        status.incidents.lock().follow(&open, Now::read());
         open.iter().for_each(note_length);
         *status.open.lock() = open;
         status.drops.raise_to(Dropped::TooManySpans, assembler.crowded_out);
     }
+    while let Some(record) = naming.release_regardless() {
+        observe(&record, &mut naming, &mut assembler);
+    }
     assembler.abandon(&host_now()).into_iter().for_each(publish);
+}
+
+/// Where cgroups cannot be read, a filter on them would silence every report.
+fn enforceable(policy: &Arc<Policy>, status: &Status) -> Arc<Policy> {
+    if status.knows_cgroups {
+        return policy.clone();
+    }
+    Arc::new(Policy { filter: policy.filter.for_any_cgroup(), ..Policy::clone(policy) })
 }

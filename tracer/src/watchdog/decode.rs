@@ -52,7 +52,8 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
     }
     let (name, mut handler) = name(&span.origin, record.compat, &task.comm, symbols);
     if record.event == Event::Function {
-        handler = status.watched.get(span.origin.detail as usize).map(|watch| watch.frame.clone());
+        handler =
+            status.watched().get(span.origin.detail as usize).map(|watch| watch.frame.clone());
         // Whether a function is on the stack of its own exit hook depends on the architecture.
         let leaf = stack.first().map(|leaf| &*leaf.function);
         if let Some(function) = handler.as_deref().filter(|function| Some(*function) != leaf) {
@@ -95,7 +96,7 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
 fn all_others_stalled(shared: &Shared, cpu: u32, during_ns: Range<u64>) -> bool {
     let clocks =
         (0..shared.slots).filter(|&other| other != cpu).map(|other| shared.sampler_clock(other));
-    let mut sampled = clocks.filter(|clock| clock.last_ns != 0).peekable();
+    let mut sampled = clocks.filter(|clock| clock.is_running()).peekable();
     sampled.peek().is_some() && sampled.all(|clock| missed_most_of(&clock, &during_ns))
 }
 
@@ -146,7 +147,6 @@ mod tests {
     use tracer_common::CgroupPath;
 
     use super::*;
-    use crate::symbols::kernel::Landmarks;
 
     proptest! {
         #![proptest_config(crate::seeded(1000))]
@@ -157,7 +157,7 @@ mod tests {
             (detail, compat, comm) in any::<(u64, bool, [u64; 2])>(),
             (length, whole, bytes) in (0..600u32, 0..2u32, any::<[u8; 32]>()),
         ) {
-            let mut symbols = KernelSymbols::new(&Landmarks::default());
+            let mut symbols = KernelSymbols::new(Default::default());
             let origin = Origin { detail, ..Origin::new(kind, number) };
             let (name, handler) = name(&origin, compat, &names::comm(comm), &mut symbols);
             let path = CgroupPath { length, whole, names: std::array::from_fn(|at| bytes[at % 32]) };

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError};
+use crossbeam_channel::{Receiver, RecvTimeoutError, select};
 
 use super::Status;
-use crate::health::Dropped;
+use crate::health::{Dropped, Thread};
 use crate::incident::{Folder, Incident, Report, State};
 use crate::kernel;
 use crate::queue::{Queue, Urgency};
@@ -80,6 +80,7 @@ pub fn run(
     };
     let (mut folder, mut user_stacks) = (Folder::default(), UserStacks::default());
     loop {
+        status.heartbeats.beat(Thread::Publisher);
         match reports.recv_timeout(Duration::from_secs(1)) {
             Ok(report) if !fold || folder.admit(&report.incident, kernel::now_ns()) => {
                 // The further behind, the less each record may wait.
@@ -99,12 +100,30 @@ pub fn run(
 }
 
 /// Feeds one sink until `incidents` is closed and empty. A run of failures is logged once.
-pub fn drain(mut sink: Sink, incidents: &Receiver<Arc<Incident>>, status: &Status) {
+///
+/// Each message on `hangups` calls the sink with no record, as a quiet minute does.
+pub fn drain(
+    mut sink: Sink,
+    incidents: &Receiver<Arc<Incident>>,
+    hangups: &Receiver<()>,
+    status: &Status,
+) {
     let mut failing = false;
+    let never = crossbeam_channel::never();
+    let mut hangups = hangups;
     loop {
-        let incident = match incidents.recv_timeout(IDLE) {
-            Err(RecvTimeoutError::Disconnected) => return,
-            received => received.ok(),
+        let incident = select! {
+            recv(incidents) -> received => match received {
+                Ok(incident) => Some(incident),
+                Err(_) => return,
+            },
+            recv(hangups) -> hangup => {
+                if hangup.is_err() {
+                    hangups = &never;
+                }
+                None
+            }
+            default(IDLE) => None,
         };
         match (sink.write)(incident.as_ref()) {
             Ok(()) => failing &= incident.is_none(),

@@ -7,7 +7,7 @@ use tracer_common::Record;
 
 use super::Status;
 use crate::bpf::Ring;
-use crate::health::Dropped;
+use crate::health::{Dropped, Thread};
 use crate::queue::{Queue, Urgency};
 
 /// More than the ring holds, so that the last round takes everything and a flood cannot keep a round going.
@@ -23,7 +23,7 @@ pub fn run(mut ring: Ring, stop: &PipeReader, records: &Queue<Box<Record>>, stat
                 status.drops.add(Dropped::Backlog, 1);
             }
         }
-        status.note_reader_alive();
+        status.heartbeats.beat(Thread::Reader);
         if stopping {
             return;
         }

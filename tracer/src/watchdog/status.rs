@@ -2,25 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tracer_common::{Loss, Stats};
 
-use crate::bpf::{Features, Hook, Probes, Shared, Watched};
+use crate::bpf::{Features, Probes, Shared, Watched};
 use crate::config::Policy;
-use crate::health::{Dropped, Drops, Finding};
+use crate::health::{Dropped, Drops, Finding, Heartbeats};
 use crate::incident::Incident;
-use crate::kernel::{self, preemption::Preemption};
+use crate::kernel::preemption::Preemption;
 use crate::metrics::{IncidentMetrics, Longest, UsageMetrics};
 
 /// No lock here is held across I/O.
 pub struct Status {
     pub shared: Arc<Shared>,
     pub features: Features,
-    pub watched: Vec<Watched>,
+    /// Set once every hook is attached, which the kernel can put off for as long as a stall lasts.
+    pub(super) watched: OnceLock<Vec<Watched>>,
+    /// Whether the cgroups of tasks can be read.
+    pub(super) knows_cgroups: bool,
     /// Since when syscall exits have been hooked, if they are.
     pub exits_hooked_ns: Mutex<Option<u64>>,
     /// How often the on-demand mode has hooked them.
@@ -38,7 +40,7 @@ pub struct Status {
     pub usage: Mutex<UsageMetrics>,
     /// Signalled whenever a sink fails.
     pub sink_failed: tokio::sync::Notify,
-    reader_beat_ns: AtomicU64,
+    pub heartbeats: Heartbeats,
 }
 
 impl Status {
@@ -47,47 +49,49 @@ impl Status {
         policy: Policy,
         features: Features,
         preemption: Preemption,
-        findings: Vec<Finding>,
     ) -> Self {
-        let has_hooks = probes.hooks().get(&Hook::Syscall) == Some(&Ok(()));
-        let status = Self {
+        let unattached = probes.hooks().keys().map(|hook| (hook.label(), false));
+        Self {
             shared: probes.shared.clone(),
             features,
-            watched: probes.watched().to_vec(),
-            exits_hooked_ns: Mutex::new((has_hooks && !features.syscalls_on_demand).then_some(0)),
+            watched: OnceLock::new(),
+            knows_cgroups: probes.traits.knows_cgroups(),
+            exits_hooked_ns: Mutex::new(None),
             syscall_probes: AtomicU64::new(0),
             policy: Mutex::new(Arc::new(policy)),
             last_reload_failed: AtomicBool::new(false),
             preemption: Mutex::new(preemption),
-            findings: Mutex::new(findings),
-            hooks: Mutex::default(),
+            findings: Mutex::default(),
+            hooks: Mutex::new(unattached.collect()),
             drops: Drops::default(),
             open: Mutex::default(),
             incidents: Mutex::default(),
             longest: Mutex::default(),
             usage: Mutex::new(UsageMetrics::new(features)),
             sink_failed: tokio::sync::Notify::new(),
-            reader_beat_ns: AtomicU64::new(kernel::now_ns()),
-        };
-        status.note_hooks(probes);
-        status
+            heartbeats: Heartbeats::new(),
+        }
     }
 
     pub(super) fn note_hooks(&self, probes: &Probes) {
-        *self.hooks.lock() = probes
-            .hooks()
-            .iter()
-            .map(|(hook, outcome)| (hook.describe().0, outcome.is_ok()))
-            .collect();
+        *self.hooks.lock() =
+            probes.hooks().iter().map(|(hook, outcome)| (hook.label(), outcome.is_ok())).collect();
     }
 
-    pub(super) fn note_reader_alive(&self) {
-        self.reader_beat_ns.store(kernel::now_ns(), Relaxed);
+    pub fn is_attached(&self) -> bool {
+        self.watched.get().is_some()
     }
 
-    /// How long ago the ring reader last went round its loop, which it does at least once a second.
-    pub fn reader_silence(&self) -> Duration {
-        Duration::from_nanos(kernel::now_ns().saturating_sub(self.reader_beat_ns.load(Relaxed)))
+    pub fn watched(&self) -> &[Watched] {
+        self.watched.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// Whatever does not work, stuck threads included.
+    pub fn degraded(&self) -> Vec<Finding> {
+        let mut findings = self.findings.lock().clone();
+        findings.retain(|finding| finding.degraded);
+        findings.extend(self.heartbeats.stuck().map(Finding::of_stuck));
+        findings
     }
 
     /// Every loss so far, by reason.

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use caps::Capability::{self, CAP_BPF, CAP_DAC_READ_SEARCH, CAP_PERFMON, CAP_SYS_ADMIN};
-use crossbeam_channel::{Receiver, RecvTimeoutError};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use tokio::sync::oneshot;
 
-use super::Status;
-use crate::bpf::{Probes, UsageTables};
-use crate::health::{self, Dropped};
+use super::{Status, naming};
+use crate::bpf::{Hook, Probes, UsageTables};
+use crate::health::{self, Dropped, Thread};
 use crate::kernel::{self, preemption, privileges};
 
 const ROUND: Duration = Duration::from_secs(1);
@@ -20,10 +22,11 @@ pub enum Chore {
     Round,
     /// Whether a span now wants the syscall exit hook.
     Suspect(bool),
+    Detach,
 }
 
 /// What it takes to reopen a sampler, attach a late hook, and read tracefs and debugfs.
-pub fn capabilities() -> &'static [Capability] {
+fn capabilities() -> &'static [Capability] {
     // At this level, Debian's and Ubuntu's kernels want CAP_SYS_ADMIN for every perf event.
     let is_paranoid = kernel::sysctl::<i32>("perf_event_paranoid").is_some_and(|level| level >= 3);
     if is_paranoid || !privileges::has(CAP_BPF) || !privileges::has(CAP_PERFMON) {
@@ -42,11 +45,49 @@ pub struct Upkeep {
 }
 
 impl Upkeep {
-    /// Runs until `chores` is closed.
-    pub fn run(mut self, chores: &Receiver<Chore>) {
+    /// Attaches the hooks and says how that went. They come off when this returns.
+    pub fn run(
+        mut self,
+        attached: oneshot::Sender<Result<()>>,
+        symbols: Sender<naming::Request>,
+        chores: &Receiver<Chore>,
+    ) {
+        let outcome = self.attach();
+        privileges::keep_only(capabilities());
+        // Neither has a reader if kspan was stopped meanwhile.
+        let _ = symbols.send(naming::Request::ExpectNewPrograms);
+        drop(symbols);
+        let failed = outcome.is_err();
+        let _ = attached.send(outcome);
+        if !failed {
+            self.do_chores(chores);
+        }
+    }
+
+    fn attach(&mut self) -> Result<()> {
+        let status = &self.status;
+        let policy = status.policy.lock().clone();
+        self.probes.attach(policy.resolution(), |hook| {
+            status.heartbeats.beat(Thread::Upkeep);
+            status.hooks.lock().insert(hook.label(), true);
+            if hook == Hook::Syscall && !status.features.syscalls_on_demand {
+                *status.exits_hooked_ns.lock() = Some(kernel::now_ns());
+            }
+        })?;
+        status.note_hooks(&self.probes);
+        let preemption = status.preemption.lock().clone();
+        *status.findings.lock() =
+            health::findings(&self.probes, &self.access, &preemption, &policy);
+        status.watched.get_or_init(|| self.probes.watched().to_vec());
+        self.probes.limit_functions(&policy.watches);
+        Ok(())
+    }
+
+    fn do_chores(&mut self, chores: &Receiver<Chore>) {
         let (mut next_round, mut next_probe) = (Instant::now() + ROUND, Instant::now());
         let (mut has_suspect, mut probing, mut rounds) = (false, false, 0u64);
         loop {
+            self.status.heartbeats.beat(Thread::Upkeep);
             let probe_due = has_suspect && !probing;
             let first = chores.recv_deadline(if probe_due {
                 next_round.min(next_probe)
@@ -60,6 +101,7 @@ impl Upkeep {
                 match chore {
                     Chore::Round => next_round = Instant::now(),
                     Chore::Suspect(now) => has_suspect = now,
+                    Chore::Detach => return,
                 }
             }
             if probing && !has_suspect {

@@ -35,7 +35,7 @@ fn of_running(snapshot: Snapshot, cpus: usize) -> Vec<Finding> {
     let fix = "; look for no_ticks incidents, and for a host that pauses this machine";
     let mut findings = vec![
         Finding { subject: "daemon".into(), degraded: false, detail: format!("running for {age}") },
-        Finding::of_losses("daemon losses", &snapshot.losses),
+        Finding::of_losses("daemon losses", &snapshot.losses, age_ns / 1_000_000_000),
         Finding {
             subject: "daemon gaps".into(),
             degraded,

@@ -1,0 +1,43 @@
+//! Calls in which the kernel can make kspan wait for as long as a stall lasts.
+//!
+//! Attaching or detaching a hook can wait for an RCU grace period, and none ends while a task is
+//! stuck in a read-side section. No signal ends such a wait, so all that kspan can do is say so.
+
+use std::time::Duration;
+
+use crossbeam_channel::RecvTimeoutError;
+use parking_lot::Mutex;
+
+/// No such call takes nearly this long on a healthy machine.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The message of the call that is overdue, if one is. Only one thread attaches hooks.
+static OVERDUE: Mutex<Option<String>> = Mutex::new(None);
+
+/// Makes `call`, and if that takes long, logs that kspan is waiting to do `action`.
+pub fn explain<T>(action: &str, call: impl FnOnce() -> T) -> T {
+    let (running, ended) = crossbeam_channel::bounded::<()>(0);
+    let watch = move || {
+        if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            let message = format!(
+                "waiting for the kernel to {action}; that can take an RCU grace period, which a \
+                 stalled kernel path holds up"
+            );
+            log::info!("{message}");
+            *OVERDUE.lock() = Some(message);
+            let _ = ended.recv();
+            *OVERDUE.lock() = None;
+        }
+    };
+    std::thread::scope(|scope| {
+        // Without this thread the call still works, and only goes unexplained.
+        let _ = std::thread::Builder::new().name("kspan-wait".into()).spawn_scoped(scope, watch);
+        let _running = running;
+        call()
+    })
+}
+
+/// What the kernel has been making kspan wait for, if anything.
+pub fn overdue() -> Option<String> {
+    OVERDUE.lock().clone()
+}

@@ -1,0 +1,177 @@
+//! The kernel's symbol table, as it stood when it was read. A look-up touches no file.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::ops::Range;
+
+use tracer_common::AddressRange;
+
+const KALLSYMS: &str = "/proc/kallsyms";
+/// Code that is loaded later has gaps between its pieces, and the table gives no sizes. An address
+/// this far past a symbol is taken to lie in something else.
+const MAX_LOADED_FUNCTION_BYTES: u64 = 64 << 10;
+
+/// It is empty where the kernel hides its symbols.
+#[derive(Debug, Default)]
+pub struct SymbolTable {
+    /// The kernel's own code, which never changes.
+    text: Range<u64>,
+    /// Each function's address and the place of its name in `names`, in order of address.
+    functions: Vec<(u64, Range<u32>)>,
+    /// Every name, as `symbol` or `symbol [module]`. One string takes far less memory than many.
+    names: String,
+}
+
+impl SymbolTable {
+    /// Fails with the cause and the fix if the kernel hides its symbols.
+    pub fn read() -> Result<Self, String> {
+        let file = File::open(KALLSYMS).map_err(|error| {
+            format!(
+                "cannot read {KALLSYMS} ({error}); under systemd, turn off ProtectKernelTunables"
+            )
+        })?;
+        Self::parse(BufReader::with_capacity(1 << 16, file)).ok_or_else(|| {
+            match crate::kernel::sysctl::<u32>("kptr_restrict") {
+                Some(2..) => {
+                    format!("kernel.kptr_restrict=2 hides the addresses in {KALLSYMS}; set it to 1")
+                }
+                _ => format!("{KALLSYMS} shows no addresses; give kspan CAP_SYSLOG"),
+            }
+        })
+    }
+
+    /// `None` if the listing shows no addresses.
+    pub fn parse(mut listing: impl BufRead) -> Option<Self> {
+        let mut table = Self::default();
+        let mut line = Vec::new();
+        while listing.read_until(b'\n', &mut line).ok()? > 0 {
+            table.add(&String::from_utf8_lossy(&line));
+            line.clear();
+        }
+        // The sort is stable, so of several names for one address the kernel's first stays.
+        table.functions.sort_by_key(|(address, _)| *address);
+        table.functions.dedup_by_key(|(address, _)| *address);
+        table.functions.shrink_to_fit();
+        table.names.shrink_to_fit();
+        (table.text.start != 0).then_some(table)
+    }
+
+    /// Takes a line such as `ffffffffc0a01000 t nft_do_chain\t[nf_tables]`, if it is a function's.
+    fn add(&mut self, line: &str) -> Option<()> {
+        let (address, rest) = line.trim_end().split_once(' ')?;
+        let (kind, name) = rest.split_once(' ')?;
+        let address = u64::from_str_radix(address, 16).ok()?;
+        match name {
+            "_stext" => self.text.start = address,
+            "_etext" => self.text.end = address,
+            _ => {}
+        }
+        if matches!(kind, "t" | "T" | "w" | "W") {
+            let start = self.names.len() as u32;
+            match name.split_once('\t') {
+                Some((symbol, module)) => self.names.extend([symbol, " ", module]),
+                None => self.names.push_str(name),
+            }
+            self.functions.push((address, start..self.names.len() as u32));
+        }
+        Some(())
+    }
+
+    fn name(&self, place: &Range<u32>) -> &str {
+        &self.names[place.start as usize..place.end as usize]
+    }
+
+    /// Whether an address lies in a module or a BPF program, whose code can come and go.
+    pub fn is_loaded_code(&self, address: u64) -> bool {
+        !self.functions.is_empty() && !self.text.contains(&address)
+    }
+
+    /// The function that holds an address, and how many bytes into it that is.
+    pub fn function_at(&self, address: u64) -> Option<(&str, u32)> {
+        let below = self.functions.partition_point(|(start, _)| *start <= address);
+        let (start, place) = self.functions[..below].last()?;
+        let name = self.name(place);
+        let is_near = name.ends_with(']') && address - start < MAX_LOADED_FUNCTION_BYTES;
+        (self.text.contains(&address) || is_near).then_some((name, (address - start) as u32))
+    }
+
+    /// The functions through which user page faults enter.
+    pub fn fault_entries(&self, entry_below_regs: bool) -> Vec<AddressRange> {
+        self.extents(match (cfg!(target_arch = "x86_64"), entry_below_regs) {
+            (true, true) => &["asm_exc_page_fault"],
+            (true, false) => &["asm_exc_page_fault", "exc_page_fault"],
+            (false, _) => &["el0_da", "el0_ia"],
+        })
+    }
+
+    /// A function ends where the next one starts.
+    fn extents(&self, names: &[&str]) -> Vec<AddressRange> {
+        let pairs = self.functions.array_windows();
+        let named = pairs.filter(|[(_, place), _]| names.contains(&self.name(place)));
+        named
+            .map(|[(start, _), (end, _)]| AddressRange { start: *start, length: end - start })
+            .collect()
+    }
+}
+
+/// The name, size and address of each loaded module. If this is unchanged, so are their symbols.
+pub fn loaded_modules() -> Vec<String> {
+    let listing = fs::read_to_string("/proc/modules").unwrap_or_default();
+    // The fields between these say who uses the module, which changes all the time.
+    let identity = |line: &str| {
+        let fields: Vec<_> = line.split(' ').collect();
+        Some(format!("{} {} {}", fields.first()?, fields.get(1)?, fields.get(5)?))
+    };
+    listing.lines().filter_map(identity).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const LISTING: &str = "1000 T _stext\n1010 T el0_da\n1010 t alias\n1020 d data\n1038 T next\n\
+                           1090 T _etext\n900000 t late\t[second]\n800000 t early\t[first]\n";
+
+    fn table() -> SymbolTable {
+        SymbolTable::parse(LISTING.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn a_function_ends_where_the_next_one_starts() {
+        assert_eq!(table().extents(&["el0_da"]), [AddressRange { start: 0x1010, length: 0x28 }]);
+        assert_eq!(table().function_at(0x1037), Some(("el0_da", 0x27)));
+    }
+
+    #[test]
+    fn loaded_code_has_its_module_and_a_far_address_has_no_name() {
+        assert_eq!(table().function_at(0x80_0004), Some(("early [first]", 4)));
+        assert_eq!(table().function_at(0x90_0000), Some(("late [second]", 0)));
+        for address in [0xfff, 0x1091, 0x88_0000] {
+            assert_eq!(table().function_at(address), None, "{address:x}");
+        }
+    }
+
+    #[test]
+    fn zeroed_addresses_are_hidden_symbols() {
+        assert!(SymbolTable::parse("0000 T _stext\n0000 T el0_da\n".as_bytes()).is_none());
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(500))]
+        #[test]
+        fn symbols_in_any_order_give_no_range_that_wraps(
+            listing in "((0|[0-9a-f]{1,17}) T (_stext|_etext|el0_da|other|other\t\\[m\\]|)\n){0,8}",
+            address: u64,
+        ) {
+            if let Some(table) = SymbolTable::parse(listing.as_bytes()) {
+                prop_assert!(listing.contains("_stext"));
+                prop_assert!(table.function_at(address).is_none_or(|(name, _)| !name.is_empty()));
+                for AddressRange { start, length } in table.extents(&["el0_da"]) {
+                    prop_assert!(length > 0 && start.checked_add(length).is_some());
+                }
+            }
+        }
+    }
+}
