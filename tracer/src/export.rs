@@ -6,9 +6,12 @@ pub mod profile;
 mod recurrence;
 mod report;
 
+use std::io::Write;
+
 use anyhow::Result;
 use clap::ValueEnum;
 
+use self::folded::Folded;
 pub use self::recurrence::Recurrence;
 pub use self::report::{Report, stack_lines};
 use crate::incident::Incident;
@@ -47,32 +50,37 @@ impl Format {
         matches!(self, Self::Folded | Self::Svg)
     }
 
-    pub fn render(self, incidents: &[Incident], sources: &mut Sources) -> Result<Vec<u8>> {
-        Ok(match self {
-            Self::Json => json(incidents, sources)?.into(),
-            Self::Folded => folded::text(incidents, sources)?.into(),
-            Self::Svg => folded::svg(incidents, sources)?,
-            Self::Pprof => pprof::encode(incidents, sources)?,
-        })
+    /// Takes one incident at a time. JSON is written at once, and the rest keep only what they merge.
+    pub fn write(
+        self,
+        incidents: impl Iterator<Item = Result<Incident>>,
+        sources: &mut Sources,
+        out: &mut impl Write,
+    ) -> Result<()> {
+        match self {
+            Self::Json => {
+                for incident in incidents {
+                    out.write_all(json_line(&incident?, sources)?.as_bytes())?;
+                }
+            }
+            Self::Folded => out.write_all(Folded::of(incidents, sources)?.text().as_bytes())?,
+            Self::Svg => out.write_all(&Folded::of(incidents, sources)?.svg()?)?,
+            Self::Pprof => pprof::write(incidents, sources, &mut *out)?,
+        }
+        Ok(out.flush()?)
     }
 }
 
-/// The records as they are, and beside the `frames` of a stack their `sources`, if any are known.
-fn json(incidents: &[Incident], sources: &mut Sources) -> Result<String> {
-    let mut lines = String::new();
-    for incident in incidents {
-        let places: Vec<_> =
-            incident.stacks.iter().map(|stack| sources.stack(incident, stack)).collect();
-        lines += &if places.iter().flatten().all(Vec::is_empty) {
-            serde_json::to_string(incident)?
-        } else {
-            let mut record = serde_json::to_value(incident)?;
-            for (index, places) in places.iter().enumerate() {
-                record["stacks"][index]["sources"] = serde_json::to_value(places)?;
-            }
-            record.to_string()
-        };
-        lines.push('\n');
+/// The record as it is, and beside the `frames` of a stack their `sources`, if any are known.
+fn json_line(incident: &Incident, sources: &mut Sources) -> Result<String> {
+    let places: Vec<_> =
+        incident.stacks.iter().map(|stack| sources.stack(incident, stack)).collect();
+    if places.iter().flatten().all(Vec::is_empty) {
+        return Ok(serde_json::to_string(incident)? + "\n");
     }
-    Ok(lines)
+    let mut record = serde_json::to_value(incident)?;
+    for (index, places) in places.iter().enumerate() {
+        record["stacks"][index]["sources"] = serde_json::to_value(places)?;
+    }
+    Ok(format!("{record}\n"))
 }

@@ -193,7 +193,9 @@ fn download(name: &str, extension: &str, incidents: &[Incident]) -> Result<Respo
     let format = Format::from_extension(extension).ok_or_else(|| {
         missing("there is no such format; ask for svg, folded, pprof or json".into())
     })?;
-    let bytes = (format.render(incidents, &mut Sources::default()))
+    let mut bytes = Vec::new();
+    format
+        .write(incidents.iter().cloned().map(Ok), &mut Sources::default(), &mut bytes)
         .map_err(|error| missing(format!("{error:#}")))?;
     let media_type = match format {
         Format::Json => "application/json",

@@ -1,5 +1,6 @@
 //! The incident store: append-only segment files in the state folder. docs/store.md has the format.
 
+mod ages;
 mod line;
 mod lock;
 mod query;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use flate2::Compression;
@@ -158,7 +158,11 @@ impl Builder {
     }
 }
 
-pub fn encode(incidents: &[Incident], sources: &mut Sources) -> Result<Vec<u8>> {
+pub fn write(
+    incidents: impl Iterator<Item = Result<Incident>>,
+    sources: &mut Sources,
+    out: impl Write,
+) -> Result<()> {
     let mut builder = Builder::default();
     // The format reserves the first string.
     builder.string("");
@@ -168,12 +172,20 @@ pub fn encode(incidents: &[Incident], sources: &mut Sources) -> Result<Vec<u8>> 
     }
     let filename = builder.string("[kernel]");
     builder.profile.mapping.push(Mapping { id: KERNEL, filename, has_functions: true });
-    incidents.iter().for_each(|incident| builder.add(incident, sources));
-    let first = incidents.iter().map(|incident| incident.started_at).min();
+
+    let mut gzip = GzEncoder::new(out, Compression::default());
+    let mut first: Option<SystemTime> = None;
+    for incident in incidents {
+        let incident = incident?;
+        builder.add(&incident, sources);
+        first = Some(first.map_or(incident.started_at, |first| first.min(incident.started_at)));
+        // Protobuf messages in a row read as one, so the samples need not wait for the tables.
+        let sample = std::mem::take(&mut builder.profile.sample);
+        gzip.write_all(&Profile { sample, ..Profile::default() }.encode_to_vec())?;
+    }
     builder.profile.time_nanos =
         first.and_then(|first| first.duration_since(UNIX_EPOCH).ok()).map_or(0, nanos);
-
-    let mut gzip = GzEncoder::new(Vec::new(), Compression::default());
     gzip.write_all(&builder.profile.encode_to_vec())?;
-    Ok(gzip.finish()?)
+    gzip.finish()?;
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! Finds the latest record of each incident, in memory that does not grow with the store.
 
-use std::collections::{BTreeMap, HashMap};
-use std::io::{self, BufReader, ErrorKind};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -10,8 +10,9 @@ use anyhow::{Result, anyhow, bail};
 use serde::Serialize;
 
 use super::line::{self, Head, Line};
+use super::lock;
 use super::query::{Cursor, Query};
-use super::{lock, segment};
+use super::segment::{self, Header};
 use crate::incident::{Incident, Severity, State};
 
 /// Far more than a daemon has open at once. Beyond it, an open record is taken to be the last.
@@ -32,11 +33,76 @@ pub struct Page {
 }
 
 /// Where a record is, and the state that it reads as.
+#[derive(Clone)]
 struct Place {
     path: Rc<Path>,
     offset: u64,
     length: usize,
     state: State,
+}
+
+struct Found {
+    newest: BTreeMap<Cursor, Place>,
+    total: u64,
+    unreadable: u64,
+}
+
+/// Chosen incidents, each of which is read only when its turn comes.
+pub struct Selection<'a> {
+    reader: &'a Reader,
+    places: std::vec::IntoIter<Place>,
+    /// The records so far that were passed over.
+    pub unreadable: u64,
+}
+
+impl Iterator for Selection<'_> {
+    type Item = Result<Incident>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.places.find_map(|place| {
+            let incident = self.reader.load(&place).transpose();
+            self.unreadable += u64::from(incident.is_none());
+            incident
+        })
+    }
+}
+
+/// The search for an id, or for the start or the end of one.
+struct IdSearch<'a> {
+    wanted: &'a str,
+    exact: Option<Place>,
+    /// Two are enough to show that the part is ambiguous.
+    partial: Vec<(String, Place)>,
+}
+
+impl<'a> IdSearch<'a> {
+    fn new(wanted: &'a str) -> Self {
+        Self { wanted: wanted.trim(), exact: None, partial: Vec::new() }
+    }
+
+    fn consider(&mut self, id: &str, place: &Place) {
+        if id == self.wanted {
+            self.exact = Some(place.clone());
+        } else if self.partial.len() < 2
+            && (id.starts_with(self.wanted) || id.ends_with(self.wanted))
+        {
+            self.partial.push((id.to_owned(), place.clone()));
+        }
+    }
+
+    fn finish(self) -> Result<Option<Place>> {
+        let wanted = self.wanted;
+        match (&self.exact, self.partial.as_slice()) {
+            _ if wanted.is_empty() => Ok(None),
+            (Some(place), _) | (None, [(_, place)]) => Ok(Some(place.clone())),
+            (None, []) => Ok(None),
+            (None, [(one, _), (other, _), ..]) => {
+                bail!(Ambiguous(format!(
+                    "`{wanted}` fits both {one} and {other}; give more of the id"
+                )))
+            }
+        }
+    }
 }
 
 /// It takes no lock, and sees the store as it is at each call.
@@ -48,62 +114,84 @@ pub struct Reader {
 impl Reader {
     pub fn open(dir: &Path) -> Result<Self> {
         let reader = Self { dir: dir.into() };
-        let format = segment::list(dir).and_then(|segments| segment::newest_format(&segments));
-        segment::ensure_known(format.map_err(|error| reader.explain(&error))?, dir)?;
+        segment::ensure_known(&segment::headers(dir).map_err(|error| reader.explain(&error))?)?;
         Ok(reader)
     }
 
     /// The incident with this id, or the only one whose id starts or ends with it.
     pub fn get(&self, id: &str) -> Result<Option<Incident>> {
-        let id = id.trim();
-        let (mut exact, mut partial) = (None, Vec::new());
-        self.scan(|head, place| {
-            if head.id == id {
-                exact = Some(place);
-            } else if partial.len() < 2 && (head.id.starts_with(id) || head.id.ends_with(id)) {
-                partial.push((head.id, place));
-            }
-        })
-        .map_err(|error| self.explain(&error))?;
-        match (&exact, partial.as_slice()) {
-            _ if id.is_empty() => Ok(None),
-            (Some(place), _) | (None, [(_, place)]) => self.load(place),
-            (None, []) => Ok(None),
-            (None, [(one, _), (other, _), ..]) => {
-                bail!(Ambiguous(format!("`{id}` fits both {one} and {other}; give more of the id")))
-            }
-        }
+        let place = self.find(&[id])?.pop().flatten();
+        place.map_or(Ok(None), |place| self.load(&place))
     }
 
     /// As [`Self::get`], for an id that a user expects to be there.
     pub fn require(&self, id: &str) -> Result<Incident> {
-        self.get(id)?.ok_or_else(|| {
-            anyhow!(
-                "there is no incident `{id}` in {}; `kspan incidents` lists them",
-                self.dir.display()
-            )
+        self.get(id)?.ok_or_else(|| self.no_such_incident(id))
+    }
+
+    fn no_such_incident(&self, id: &str) -> anyhow::Error {
+        anyhow!(
+            "there is no incident `{id}` in {}; `kspan incidents` lists them",
+            self.dir.display()
+        )
+    }
+
+    /// The place of each of `ids`, from one pass over the store.
+    fn find(&self, ids: &[&str]) -> Result<Vec<Option<Place>>> {
+        let mut searches: Vec<_> = ids.iter().map(|id| IdSearch::new(id)).collect();
+        self.scan(|head, place| {
+            searches.iter_mut().for_each(|search| search.consider(&head.id, &place))
         })
+        .map_err(|error| self.explain(&error))?;
+        searches.into_iter().map(IdSearch::finish).collect()
+    }
+
+    /// The incidents with these ids, in that order. One that is named twice counts once.
+    pub fn select_named(&self, ids: &[&str]) -> Result<Selection<'_>> {
+        let mut places = Vec::new();
+        let mut seen = HashSet::new();
+        for (id, place) in ids.iter().zip(self.find(ids)?) {
+            let place = place.ok_or_else(|| self.no_such_incident(id))?;
+            if seen.insert((place.path.clone(), place.offset)) {
+                places.push(place);
+            }
+        }
+        Ok(Selection { reader: self, places: places.into_iter(), unreadable: 0 })
+    }
+
+    /// Every incident that matches, newest first, and not only a page of them.
+    pub fn select(&self, query: &Query) -> Result<Selection<'_>> {
+        let found = self.search(query, query.limit.unwrap_or(usize::MAX))?;
+        let places: Vec<_> = found.newest.into_values().rev().collect();
+        Ok(Selection { reader: self, places: places.into_iter(), unreadable: found.unreadable })
+    }
+
+    /// The places of the newest `count` incidents that match, from one pass over the store.
+    fn search(&self, query: &Query, count: usize) -> Result<Found> {
+        let matches = query.matcher();
+        let mut newest = BTreeMap::new();
+        let mut total = 0;
+        let unreadable = self.scan(|head, place| {
+            if !matches(&head) {
+                return;
+            }
+            total += 1;
+            let cursor = Cursor::of(&head);
+            if query.after.as_ref().is_none_or(|after| cursor < *after) {
+                newest.insert(cursor, place);
+            }
+            if newest.len() > count {
+                newest.pop_first();
+            }
+        });
+        Ok(Found { newest, total, unreadable: unreadable.map_err(|error| self.explain(&error))? })
     }
 
     pub fn list(&self, query: &Query) -> Result<Page> {
-        let (matches, size) = (query.matcher(), query.page_size());
-        let (mut page, mut newest) = (Page::default(), BTreeMap::new());
-        page.unreadable = self
-            .scan(|head, place| {
-                if !matches(&head) {
-                    return;
-                }
-                page.total += 1;
-                let cursor = Cursor::of(&head);
-                if query.after.as_ref().is_none_or(|after| cursor < *after) {
-                    newest.insert(cursor, place);
-                }
-                // One more than fits shows that there is a next page.
-                if newest.len() > size + 1 {
-                    newest.pop_first();
-                }
-            })
-            .map_err(|error| self.explain(&error))?;
+        let size = query.page_size();
+        // One more than fits shows that there is a next page.
+        let Found { newest, total, unreadable } = self.search(query, size + 1)?;
+        let mut page = Page { total, unreadable, ..Page::default() };
         let (mut bytes, mut last) = (0, None);
         for (index, (cursor, place)) in newest.into_iter().rev().enumerate() {
             if index == size || bytes > LARGEST_PAGE_BYTES {
@@ -131,7 +219,13 @@ impl Reader {
                 };
                 let is_live = lock::is_live(&self.dir, segment.number);
                 let path: Rc<Path> = segment.path.as_path().into();
-                let (mut source, mut offset) = (BufReader::with_capacity(64 << 10, file), 0);
+                let mut source = BufReader::with_capacity(64 << 10, file);
+                let mut offset = 0;
+                // The flipped bit may be in the header's newline, so the header is skipped by its length.
+                if matches!(Header::parse(source.fill_buf()?), Header::Known | Header::Flipped) {
+                    source.consume(segment::header().len());
+                    offset = segment::header().len() as u64;
+                }
                 while let Some(length) = line::read(&mut source, &mut buffer)? {
                     match line::skim(&buffer) {
                         Some(Line::Record(mut head)) => {
@@ -149,7 +243,6 @@ impl Reader {
                             }
                         }
                         Some(Line::Moved(id)) => drop(open.remove(&id)),
-                        None if buffer.starts_with(segment::MAGIC.as_bytes()) => {}
                         None => unreadable += 1,
                     }
                     offset += length;
@@ -182,13 +275,6 @@ impl Reader {
 }
 
 /// The error for a part of an id that fits more than one incident.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Ambiguous(String);
-
-impl std::fmt::Display for Ambiguous {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Ambiguous {}

@@ -1,18 +1,18 @@
 //! The segment files, `slow-N.log` and `lockup-N.log`. Numbers rise across both lanes.
 
 use std::fs::{self, File, OpenOptions, Permissions};
-use std::io::{self, Read};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 
 use crate::incident::Severity;
 
 const FORMAT: u64 = 1;
 /// A segment's first line is this and its format.
-pub const MAGIC: &str = "kspan-store ";
+const MAGIC: &str = "kspan-store ";
 
 pub fn header() -> String {
     format!("{MAGIC}{FORMAT}\n")
@@ -24,7 +24,10 @@ pub struct Segment {
     pub lane: Severity,
     pub number: u64,
     pub bytes: u64,
+    /// When it was last written, by the wall clock of that time.
     pub modified: SystemTime,
+    /// When it was last written, copied or touched.
+    pub changed: SystemTime,
 }
 
 pub fn path(dir: &Path, lane: Severity, number: u64) -> PathBuf {
@@ -47,8 +50,16 @@ pub fn list(dir: &Path) -> io::Result<Vec<Segment>> {
             continue;
         };
         if let Some(metadata) = unless_gone(entry.metadata())?.filter(fs::Metadata::is_file) {
-            let (bytes, modified) = (metadata.len(), metadata.modified()?);
-            segments.push(Segment { path: entry.path(), lane, number, bytes, modified });
+            let changed =
+                SystemTime::UNIX_EPOCH + Duration::from_secs(metadata.ctime().max(0) as u64);
+            segments.push(Segment {
+                path: entry.path(),
+                lane,
+                number,
+                bytes: metadata.len(),
+                modified: metadata.modified()?,
+                changed,
+            });
         }
     }
     segments.sort_by_key(|segment| segment.number);
@@ -63,28 +74,68 @@ pub fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// The highest format that any of the segments declares.
-pub fn newest_format(segments: &[Segment]) -> io::Result<u64> {
-    let mut newest = FORMAT;
-    for segment in segments {
-        let mut start = Vec::new();
-        if let Some(file) = unless_gone(open_to_read(&segment.path))? {
-            file.take(32).read_to_end(&mut start)?;
-        }
-        let start = String::from_utf8_lossy(&start);
-        let declared = start.strip_prefix(MAGIC).and_then(|rest| rest.split_whitespace().next());
-        newest = newest.max(declared.and_then(|number| number.parse().ok()).unwrap_or(0));
-    }
-    Ok(newest)
+/// What the start of a segment says of its format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Header {
+    Known,
+    /// It differs from the known header in one bit. That can turn the version into 3, 5 or 9, so
+    /// no later format may take one of those numbers.
+    Flipped,
+    Newer(u64),
+    /// It is torn or garbled. The lines after it stand or fall by their own checksums.
+    Missing,
 }
 
-pub fn ensure_known(format: u64, dir: &Path) -> Result<()> {
-    ensure!(
-        format <= FORMAT,
-        "the store in {} has format {format}, and this kspan knows only format {FORMAT}; upgrade kspan, or choose another folder with --state-dir",
-        dir.display()
-    );
+impl Header {
+    pub fn parse(start: &[u8]) -> Self {
+        let known = header();
+        let flipped_bits = start.get(..known.len()).map(|start| {
+            start.iter().zip(known.bytes()).map(|(found, known)| (found ^ known).count_ones()).sum()
+        });
+        let text = String::from_utf8_lossy(start);
+        let declared = text.strip_prefix(MAGIC).and_then(|rest| rest.split_whitespace().next());
+        match (flipped_bits, declared.and_then(|number| number.parse().ok())) {
+            (Some(0u32), _) => Self::Known,
+            (Some(1), _) => Self::Flipped,
+            (_, Some(format)) if format > FORMAT => Self::Newer(format),
+            _ => Self::Missing,
+        }
+    }
+}
+
+/// The header of each segment that is still there.
+pub fn headers(dir: &Path) -> io::Result<Vec<(PathBuf, Header)>> {
+    let mut headers = Vec::new();
+    for segment in list(dir)? {
+        if let Some(file) = unless_gone(open_to_read(&segment.path))? {
+            let mut start = Vec::new();
+            file.take(32).read_to_end(&mut start)?;
+            headers.push((segment.path, Header::parse(&start)));
+        }
+    }
+    Ok(headers)
+}
+
+pub fn ensure_known(headers: &[(PathBuf, Header)]) -> Result<()> {
+    for (path, header) in headers {
+        if let Header::Newer(format) = header {
+            bail!(
+                "{} has format {format}, and this kspan knows only format {FORMAT}; upgrade kspan, move that file away, or choose another folder with --state-dir",
+                path.display()
+            );
+        }
+    }
     Ok(())
+}
+
+/// Sets a copy of a segment with a flipped header aside, and mends the header, so that the store
+/// keeps the segment's incidents. Returns the copy's path.
+pub fn set_aside(path: &Path) -> io::Result<PathBuf> {
+    let aside = path.with_extension("log.damaged");
+    let mut copy = open_private(File::options().write(true).create(true).truncate(true), &aside)?;
+    io::copy(&mut open_to_read(path)?, &mut copy)?;
+    open_private(File::options().write(true), path)?.write_all(header().as_bytes())?;
+    Ok(aside)
 }
 
 /// Root may read a folder that another user writes, so no link is followed and no FIFO waited for.

@@ -67,7 +67,10 @@ fn a_newer_format_is_refused_and_left_alone() {
     fs::write(dir.path().join("slow-00000001.log"), "kspan-store 2\n").unwrap();
     for error in [Reader::open(dir.path()).err(), Writer::open(storage(dir.path())).err()] {
         let error = error.unwrap().to_string();
-        assert!(error.contains("format 2") && error.contains("upgrade"), "{error}");
+        assert!(
+            error.contains("slow-00000001.log has format 2") && error.contains("upgrade"),
+            "{error}"
+        );
     }
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
 }
@@ -117,20 +120,64 @@ fn a_lockup_that_was_removed_does_not_come_back_as_its_slow_record() {
 }
 
 #[test]
-fn old_segments_are_removed_and_other_files_are_not() {
-    let dir = TempDir::new().unwrap();
-    let mut writer = writer(dir.path());
-    writer.append(&numbered(1, Slow, Closed)).unwrap();
-    fs::write(dir.path().join("notes.log"), "").unwrap();
-    for entry in fs::read_dir(dir.path()).unwrap() {
+fn a_flipped_bit_in_a_header_costs_no_incident_and_the_file_is_set_aside() {
+    let record = line::encode(&numbered(1, Lockup, Closed)).unwrap();
+    for bit in 0..segment::header().len() * 8 {
+        let mut bytes = [segment::header().into_bytes(), record.clone()].concat();
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        let dir = TempDir::new().unwrap();
+        fs::write(dir.path().join("lockup-00000001.log"), &bytes).unwrap();
+        assert_eq!(states(dir.path()), [Closed], "bit {bit}");
+        drop(writer(dir.path()));
+        assert_eq!(fs::read(dir.path().join("lockup-00000001.log.damaged")).unwrap(), bytes);
+        assert_eq!(states(dir.path()), [Closed], "bit {bit}");
+    }
+}
+
+/// Gives every file the time that a clock which has since jumped forward would have given it.
+fn backdate(dir: &Path) {
+    for entry in fs::read_dir(dir).unwrap() {
         let file = fs::File::open(entry.unwrap().path()).unwrap();
         file.set_modified(SystemTime::now() - MAX_AGE * 2).unwrap();
     }
+}
+
+#[test]
+fn a_jump_of_the_clock_removes_nothing_even_across_a_restart() {
+    let dir = TempDir::new().unwrap();
+    let mut first = writer(dir.path());
+    first.append(&numbered(1, Lockup, Closed)).unwrap();
+    backdate(dir.path());
+    first.tidy().unwrap();
+    drop(first);
+    writer(dir.path()).append(&numbered(2, Slow, Closed)).unwrap();
+    assert_eq!(states(dir.path()), [Closed, Closed]);
+}
+
+#[test]
+fn old_segments_are_removed_and_other_files_are_not() {
+    let dir = TempDir::new().unwrap();
+    let max_age = Duration::from_millis(50);
+    let (mut writer, _) = Writer::open(Storage { max_age, ..storage(dir.path()) }).unwrap();
+    writer.append(&numbered(1, Slow, Closed)).unwrap();
+    fs::write(dir.path().join("notes.log"), "").unwrap();
+    std::thread::sleep(max_age * 2);
     writer.tidy().unwrap();
     assert_eq!(states(dir.path()), []);
     assert!(dir.path().join("notes.log").exists());
     writer.append(&numbered(2, Slow, Open)).unwrap();
     assert_eq!(states(dir.path()), [Open]);
+}
+
+#[test]
+fn a_selection_holds_more_than_a_page_with_the_newest_first() {
+    let dir = TempDir::new().unwrap();
+    let records = (0..2500).map(|number| line::encode(&numbered(number, Slow, Closed)).unwrap());
+    let bytes = [segment::header().into_bytes()].into_iter().chain(records).collect::<Vec<_>>();
+    fs::write(segment::path(dir.path(), Slow, 1), bytes.concat()).unwrap();
+    let reader = Reader::open(dir.path()).unwrap();
+    let selected = reader.select(&Query::default()).unwrap().map(Result::unwrap);
+    assert!(selected.eq((0..2500).rev().map(|number| numbered(number, Slow, Closed))));
 }
 
 #[test]

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
+use super::ages::{Ages, Uptime};
 use super::line;
 use super::lock::Lock;
-use super::segment::{self, Segment};
+use super::segment::{self, Header, Segment};
 use crate::config::{DEFAULT_STATE_DIR, Storage};
 use crate::incident::{Incident, Severity};
 
@@ -20,6 +21,9 @@ const SEGMENTS: u32 = 16;
 const BLOCK_BYTES: u64 = 4096;
 /// A burst of slow records is synced only this often, so that a lockup does not queue behind it.
 const SLOW_SYNC_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The wall clock is ahead of the uptime by this much after an ordinary reboot or two.
+const MAX_CLOCK_LEAD: Duration = Duration::from_hours(24);
 
 /// The segment of a lane that is being written. No daemon appends to another's.
 struct Tail {
@@ -35,6 +39,20 @@ pub struct Writer {
     /// By lane.
     tails: [Option<Tail>; 2],
     next_number: u64,
+    ages: Ages,
+    /// Whether the log has said that the wall clock runs ahead of `ages`.
+    doubts_clock: bool,
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if self.lock.is_some()
+            && let Ok(segments @ [_, ..]) = segment::list(&self.storage.dir).as_deref()
+        {
+            self.ages.update(segments, Uptime::now());
+            let _ = self.ages.save(&self.storage.dir);
+        }
+    }
 }
 
 impl Writer {
@@ -43,11 +61,19 @@ impl Writer {
     pub fn open(storage: Storage) -> Result<(Self, Option<anyhow::Error>)> {
         let dir = storage.dir.clone();
         // If this fails, then so does the claim.
-        if let Ok(format) = segment::list(&dir).and_then(|all| segment::newest_format(&all)) {
-            segment::ensure_known(format, &dir)?;
-        }
-        let mut writer = Self { storage, lock: None, tails: [None, None], next_number: 1 };
+        let headers = segment::headers(&dir).unwrap_or_default();
+        segment::ensure_known(&headers)?;
+        let mut writer = Self {
+            storage,
+            lock: None,
+            tails: [None, None],
+            next_number: 1,
+            ages: Ages::default(),
+            doubts_clock: false,
+        };
         let Err(error) = writer.claim().and_then(|()| writer.make_room(0)) else {
+            let flipped = headers.iter().filter(|(_, header)| *header == Header::Flipped);
+            flipped.for_each(|(path, _)| mend(path));
             return Ok((writer, None));
         };
         let is_the_disk = is_full(&error)
@@ -103,7 +129,9 @@ impl Writer {
             fs::set_permissions(dir, Permissions::from_mode(0o750 | inherited))?;
         }
         let lock = Lock::take(dir)?;
-        self.next_number = segment::list(dir)?.last().map_or(1, |last| last.number + 1);
+        let segments = segment::list(dir)?;
+        self.ages = Ages::load(dir, &segments, Uptime::now());
+        self.next_number = segments.last().map_or(1, |last| last.number + 1);
         lock.own_segments_from(self.next_number)?;
         self.lock = Some(lock);
         Ok(())
@@ -155,6 +183,7 @@ impl Writer {
             tail.file.sync_data()?;
             tail.synced = Some(Instant::now());
         }
+        self.update_ages(&segment::list(&self.storage.dir)?);
         Ok(())
     }
 
@@ -169,13 +198,45 @@ impl Writer {
         Ok(Tail { file, bytes: header.len() as u64, begun: Instant::now(), synced: None })
     }
 
-    /// Each lane is sure of half the store, and may use what the other leaves.
+    fn update_ages(&mut self, segments: &[Segment]) {
+        self.ages.update(segments, Uptime::now());
+        if self.ages.is_due_for_saving() {
+            // Without the file, segments are only kept for longer.
+            let _ = self.ages.save(&self.storage.dir);
+        }
+    }
+
+    /// Removes the segments that both the wall clock and the uptime call too old, and returns the rest.
+    fn remove_expired(&mut self) -> io::Result<Vec<Segment>> {
+        let max_age = self.storage.max_age;
+        let segments = segment::list(&self.storage.dir)?;
+        self.update_ages(&segments);
+        let mut kept = Vec::new();
+        for segment in segments {
+            let wall_age = segment.modified.elapsed().unwrap_or_default();
+            let proven_age = self.ages.of(&segment);
+            let path = segment.path.display();
+            if wall_age > max_age && proven_age > max_age {
+                self.remove(&segment)?;
+                log::info!("removed {path}, which was older than store_max_age");
+                continue;
+            }
+            let is_doubtful =
+                wall_age > max_age && wall_age.saturating_sub(proven_age) > MAX_CLOCK_LEAD;
+            if is_doubtful && !std::mem::replace(&mut self.doubts_clock, true) {
+                log::warn!(
+                    "the clock says that {path} is past store_max_age, but this machine has not run for that long since; the clock may be wrong, so the file is kept"
+                );
+            }
+            kept.push(segment);
+        }
+        Ok(kept)
+    }
+
+    /// Half of the store is reserved for each lane, which may also use what the other leaves free.
     fn make_room(&mut self, wanted_bytes: u64) -> io::Result<()> {
-        let Storage { max_bytes, max_age, .. } = self.storage;
-        let (expired, mut kept): (Vec<_>, Vec<_>) = segment::list(&self.storage.dir)?
-            .into_iter()
-            .partition(|segment| segment.modified.elapsed().is_ok_and(|age| age > max_age));
-        expired.iter().try_for_each(|segment| self.remove(segment))?;
+        let max_bytes = self.storage.max_bytes;
+        let mut kept = self.remove_expired()?;
         let size = |segment: &Segment| segment.bytes.next_multiple_of(BLOCK_BYTES).max(BLOCK_BYTES);
         let mut used = [0; 2];
         kept.iter().for_each(|segment| used[segment.lane as usize] += size(segment));
@@ -197,6 +258,20 @@ impl Writer {
         // The space comes back only once the file is closed.
         self.tails[segment.lane as usize].take_if(|tail| is_removed(&tail.file));
         Ok(())
+    }
+}
+
+/// Each line has a checksum of its own, so a failure here costs no incident.
+fn mend(path: &Path) {
+    let damage = format!("the header of {} is damaged", path.display());
+    match segment::set_aside(path) {
+        Ok(aside) => log::warn!(
+            "{damage}; the file is set aside as {}, and its incidents stay in the store",
+            aside.display()
+        ),
+        Err(error) => {
+            log::warn!("{damage}, and the file cannot be set aside ({error}); check the disk")
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! `kspan incidents export`: one incident, or many merged, for another tool.
 
 use std::fs::File;
-use std::io::{IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -11,7 +11,6 @@ use clap::Args;
 
 use crate::commands::Usage;
 use crate::export::Format;
-use crate::incident::Incident;
 use crate::stdout;
 use crate::store::{Query, Reader};
 use crate::symbols::source::Sources;
@@ -44,25 +43,61 @@ impl Export {
         );
         let mut sources = Sources::installed(self.debug_info)?;
         let store = Reader::open(state_dir)?;
-        let incidents = match self.ids.is_empty() {
-            true => matching(&store, self.query)?,
-            false => named(&store, &self.ids)?,
-        };
-        ensure!(!incidents.is_empty(), "no incidents found; `kspan incidents` lists those stored");
-        let bytes = format.render(&incidents, &mut sources)?;
-        let without = incidents.iter().filter(|incident| incident.samples() == 0).count();
-        if format.needs_samples() && without > 0 {
-            log::warn!("incidents left out because they have no samples: {without}");
+        let ids: Vec<_> = self.ids.iter().map(String::as_str).collect();
+        let mut selection =
+            if ids.is_empty() { store.select(&self.query)? } else { store.select_named(&ids)? };
+        let first = selection.next();
+        let first = first.context("no incidents found; `kspan incidents` lists those stored")?;
+
+        let mut without_samples = 0;
+        let incidents = [first].into_iter().chain(&mut selection).inspect(|incident| {
+            without_samples += u64::from(incident.as_ref().is_ok_and(|each| each.samples() == 0));
+        });
+        let mut out = BufWriter::with_capacity(64 << 10, Output { path: self.output, file: None });
+        format.write(incidents, &mut sources, &mut out)?;
+        if format.needs_samples() && without_samples > 0 {
+            log::warn!("incidents left out because they have no samples: {without_samples}");
         }
-        match &self.output {
-            None => stdout::write(bytes)?,
-            // Stacks are private.
-            Some(path) => (File::options().write(true).create(true).truncate(true).mode(0o640))
-                .open(path)
-                .and_then(|mut file| file.write_all(&bytes))
-                .with_context(|| format!("cannot write to {}", path.display()))?,
+        if selection.unreadable > 0 {
+            let count = selection.unreadable;
+            log::warn!("records left out as damaged, or as written by a newer kspan: {count}");
         }
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Stdout, or a file. That is opened only at the first write, so that a refused export leaves an
+/// earlier file whole.
+struct Output {
+    path: Option<PathBuf>,
+    file: Option<File>,
+}
+
+impl Output {
+    fn write_to_file(file: &mut Option<File>, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let file = match file {
+            Some(file) => file,
+            // Stacks are private.
+            None => file.insert(
+                File::options().write(true).create(true).truncate(true).mode(0o640).open(path)?,
+            ),
+        };
+        file.write_all(bytes)
+    }
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = match &self.path {
+            None => stdout::write(bytes),
+            Some(path) => Self::write_to_file(&mut self.file, path, bytes)
+                .with_context(|| format!("cannot write to {}", path.display())),
+        };
+        written.map(|()| bytes.len()).map_err(|error| io::Error::other(format!("{error:#}")))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -71,36 +106,5 @@ fn implied(output: &Path) -> Option<Format> {
     match name.ends_with(".pb.gz") {
         true => Some(Format::Pprof),
         false => Format::from_extension(name.rsplit_once('.')?.1),
-    }
-}
-
-/// An incident that is named twice counts once.
-fn named(store: &Reader, ids: &[String]) -> Result<Vec<Incident>> {
-    let mut incidents: Vec<Incident> = Vec::new();
-    for id in ids {
-        let incident = store.require(id)?;
-        if incidents.iter().all(|other| other.id != incident.id) {
-            incidents.push(incident);
-        }
-    }
-    Ok(incidents)
-}
-
-fn matching(store: &Reader, mut query: Query) -> Result<Vec<Incident>> {
-    let (wanted, mut incidents) = (query.limit.unwrap_or(usize::MAX), Vec::new());
-    loop {
-        query.limit = Some(wanted - incidents.len());
-        let page = store.list(&query)?;
-        incidents.extend(page.incidents);
-        query.after = page.next;
-        if query.after.is_none() || incidents.len() == wanted {
-            if page.unreadable > 0 {
-                log::warn!(
-                    "records left out as damaged, or as written by a newer kspan: {}",
-                    page.unreadable
-                );
-            }
-            return Ok(incidents);
-        }
     }
 }
