@@ -3,17 +3,28 @@
 groups:
   - name: kspan-incidents
     rules:
-      # The timestamp has the culprit and needs no earlier sample, so the first lockup fires too.
-      # The range keeps the alert up if the host then dies, and `or` for as long as the path runs:
-      # the newest culprit, and any other whose time still grows.
+      # The first part fires for 15 minutes, even if the host then dies. It asks only whether the
+      # timestamp is new to Prometheus, and never compares it with Prometheus's clock. The age keeps
+      # an old lockup from paging when a host is first scraped; an older kspan does not export it.
+      # The other parts fire for as long as the path runs: for the newest culprit, and for any
+      # other whose time still grows.
       - alert: KspanLockup
         expr: |
           max without (severity) (
-            time() - max_over_time(kspan_last_incident_timestamp_seconds{severity="lockup"}[15m])
-              < 15 * 60
+            (
+              last_over_time(kspan_last_incident_timestamp_seconds{severity="lockup"}[15m])
+              unless
+              last_over_time(kspan_last_incident_timestamp_seconds{severity="lockup"}[15m])
+                == last_over_time(kspan_last_incident_timestamp_seconds{severity="lockup"}[1d] offset 15m)
+              unless
+              last_over_time(kspan_last_incident_age_seconds{severity="lockup"}[15m]) >= 15 * 60
+            )
             or
-            topk without (culprit) (1, kspan_last_incident_timestamp_seconds{severity="lockup"})
-              and ignoring (culprit) kspan_open_incidents > 0
+            (
+              bottomk without (culprit) (1, kspan_last_incident_age_seconds{severity="lockup"})
+              or ignoring (culprit)
+              topk without (culprit) (1, kspan_last_incident_timestamp_seconds{severity="lockup"})
+            ) and ignoring (culprit) kspan_open_incidents > 0
             or
             kspan_last_incident_timestamp_seconds{severity="lockup"}
               and ignoring (name, severity) rate(kspan_culprit_seconds_total[5m]) > 0
@@ -108,9 +119,9 @@ groups:
 
   - name: kspan-health
     rules:
-      # The two hooks left out feed only a histogram each, and many kernels lack `resched`.
+      # The hooks left out hide no long path, and many kernels cannot offer `resched` or `irq_work`.
       - alert: KspanBlind
-        expr: kspan_hook_attached{hook!~"resched|work_queued"} == 0
+        expr: kspan_hook_attached{hook!~"resched|work_queued|irq_work"} == 0
         for: 10m
         labels:
           severity: warning
@@ -120,6 +131,18 @@ groups:
           action: Read `journalctl -u kspan -p warning` on the host, which gives the cause and the fix.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
           runbook: /usr/share/doc/kspan/runbook.md#kspanblind
+
+      - alert: KspanStuck
+        expr: kspan_thread_stuck == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "kspan's {{ $labels.thread }} thread is stuck on {{ $labels.instance }}"
+          description: Long kernel paths can go unreported, or lack their names.
+          action: Run `kspan top` on the host, which says what the thread waits for.
+          incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
+          runbook: /usr/share/doc/kspan/runbook.md#kspanstuck
 
       # The first four reasons cost detail only. A trickle of the last three is normal.
       - alert: KspanLosingEvents

@@ -27,6 +27,24 @@ tests:
               incidents: http://a:10073/incidents
               runbook: /usr/share/doc/kspan/runbook.md#kspanblind
 
+  - name: a thread that stays stuck warns
+    interval: 1m
+    input_series:
+      - series: 'kspan_thread_stuck{instance="a:10073",thread="assembler"}'
+        values: 0x4 1x9
+    alert_rule_test:
+      - {eval_time: 6m, alertname: KspanStuck, exp_alerts: []}
+      - eval_time: 7m
+        alertname: KspanStuck
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:10073", thread: assembler}
+            exp_annotations:
+              summary: "kspan's assembler thread is stuck on a:10073"
+              description: Long kernel paths can go unreported, or lack their names.
+              action: Run `kspan top` on the host, which says what the thread waits for.
+              incidents: http://a:10073/incidents
+              runbook: /usr/share/doc/kspan/runbook.md#kspanstuck
+
   - name: one lost record warns
     interval: 1m
     input_series:

@@ -101,6 +101,44 @@ tests:
               incidents: http://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
 
+  - name: a lockup pages on a host whose clock is 17 minutes behind
+    interval: 1m
+    input_series:
+      - series: 'kspan_last_incident_timestamp_seconds{instance="a:10073",kind="syscall",severity="lockup",culprit="unmap_vmas"}'
+        values: _x30 770x30
+      - series: 'kspan_last_incident_age_seconds{instance="a:10073",kind="syscall",severity="lockup",culprit="unmap_vmas"}'
+        values: _x30 10+60x30
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="KspanLockup"})
+        eval_time: 30m
+        exp_samples: [{labels: '{}', value: 1}]
+    alert_rule_test:
+      - {eval_time: 46m, alertname: KspanLockup, exp_alerts: []}
+
+  - name: a lockup that is stamped 40 days ahead pages for only 15 minutes
+    interval: 1m
+    input_series:
+      - series: 'kspan_last_incident_timestamp_seconds{instance="a:10073",kind="syscall",severity="lockup",culprit="unmap_vmas"}'
+        values: _x30 3457790x30
+      - series: 'kspan_last_incident_age_seconds{instance="a:10073",kind="syscall",severity="lockup",culprit="unmap_vmas"}'
+        values: _x30 10+60x30
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="KspanLockup"})
+        eval_time: 30m
+        exp_samples: [{labels: '{}', value: 1}]
+    alert_rule_test:
+      - {eval_time: 46m, alertname: KspanLockup, exp_alerts: []}
+
+  - name: an old lockup does not page when its host is first scraped
+    interval: 1m
+    input_series:
+      - series: 'kspan_last_incident_timestamp_seconds{instance="a:10073",kind="syscall",severity="lockup",culprit="unmap_vmas"}'
+        values: _x30 1790x30
+      - series: 'kspan_last_incident_age_seconds{instance="a:10073",kind="syscall",severity="lockup",culprit="unmap_vmas"}'
+        values: _x30 86400+60x30
+    alert_rule_test:
+      - {eval_time: 31m, alertname: KspanLockup, exp_alerts: []}
+
   - name: a slow path that recurs warns, and pages nobody
     interval: 1m
     input_series:
