@@ -33,6 +33,15 @@ static noinline int kspan_stall_irqs_off(struct stall *stall)
 	return 0;
 }
 
+/* Where RCU is preemptible, other tasks still run, but no grace period ends. */
+static noinline int kspan_stall_rcu(struct stall *stall)
+{
+	rcu_read_lock();
+	stall->measured_ns = kspan_stall_spin(stall, stall->wanted_ns);
+	rcu_read_unlock();
+	return 0;
+}
+
 /* Whoever looks into the writer's mappings meanwhile has to wait. */
 static noinline int kspan_stall_mmap_lock(struct stall *stall)
 {
@@ -92,6 +101,7 @@ const struct context syscall_contexts[] = {
 	{ "syscall",		kspan_stall_syscall },
 	{ "preempt_off",	kspan_stall_preempt_off },
 	{ "irqs_off",		kspan_stall_irqs_off },
+	{ "rcu",		kspan_stall_rcu },
 	{ "mmap_lock",		kspan_stall_mmap_lock },
 	{ "sleep_spin",		kspan_stall_sleep_spin },
 	{ "branches",		kspan_stall_branches },

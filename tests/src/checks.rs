@@ -63,7 +63,7 @@ pub fn assert_flood_is_capped(
     let resident_kib = || crate::stress::memory_bytes(&kspan.process, "RssAnon") / 1024;
     let waits = format!("kspan_{by}_runqueue_waits_total");
     wait_for("the first round", || (kspan.metrics().series(&waits, &[]).len() > 1).then_some(()));
-    // Once it has reported something, it has read the kernel's symbols, which is most of its memory.
+    // The first report makes the daemon touch memory that it then keeps.
     perform("urandom 400");
     kspan.await_record(&[("comm", "ks-urandom"), ("state", "closed")]);
     let before_kib = resident_kib();

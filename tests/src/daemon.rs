@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use tempfile::TempDir;
 
@@ -67,12 +66,7 @@ impl Daemon {
 
     /// Returns once the hooks are attached.
     pub fn start(command: &mut Command) -> Self {
-        let mut process = Running::spawn(
-            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()),
-        );
-        let stdout = Lines::follow(process.0.stdout.take().unwrap());
-        let stderr = Lines::follow(process.0.stderr.take().unwrap());
-        let mut daemon = Self { process, stdout, stderr, folder: None };
+        let mut daemon = Self::spawn(command);
         wait_for("kspan to start", || {
             let ended = daemon.process.0.try_wait().unwrap();
             assert!(ended.is_none(), "kspan ended with {ended:?}");
@@ -81,15 +75,14 @@ impl Daemon {
         daemon
     }
 
-    /// kspan reads the kernel's symbols after it has said that it is ready. In a guest that takes
-    /// seconds, for which it would share a CPU with a stall.
-    pub fn await_rest(&self) {
-        const WINDOW: Duration = Duration::from_millis(200);
-        wait_for("kspan to come to rest", || {
-            let before = self.process.cpu_time();
-            std::thread::sleep(WINDOW);
-            (self.process.cpu_time() - before < WINDOW / 10).then_some(())
-        });
+    /// Returns at once.
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut process = Running::spawn(
+            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()),
+        );
+        let stdout = Lines::follow(process.0.stdout.take().unwrap());
+        let stderr = Lines::follow(process.0.stderr.take().unwrap());
+        Self { process, stdout, stderr, folder: None }
     }
 
     /// The state folder that [`Daemon::run`] made.

@@ -6,6 +6,7 @@ pub mod bpf;
 mod browser;
 mod checks;
 mod daemon;
+mod kernel_log;
 mod metrics;
 mod record;
 mod recording;
@@ -19,11 +20,12 @@ use std::time::{Duration, Instant};
 pub use browser::Browser;
 pub use checks::{assert_flood_is_capped, assert_no_alarm, assert_scheduler_metrics_agree};
 pub use daemon::Daemon;
+pub use kernel_log::KernelLog;
 pub use metrics::Metrics;
 pub use record::Record;
 pub use recording::{Recording, assert_recording_agrees, section};
 pub use stall::Stall;
-pub use workload::{Running, workload};
+pub use workload::{Running, freeze_thread, workload};
 
 /// How long anything may take before its test fails. It only ends a hang, and judges no speed.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -77,11 +79,21 @@ pub fn shell(script: &str) -> Command {
     command
 }
 
+/// Runs kspan in a mount namespace of its own, after the shell commands `mounts`.
+pub fn kspan_after(mounts: &str, arguments: &str) -> Command {
+    let script = format!(r#"{mounts}; exec "$KSPAN_BIN" {arguments}"#);
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-ec", &script]);
+    command
+}
+
 /// Checks that a command fails with `status` and one line that has each of `words`.
 #[track_caller]
 pub fn assert_refused(command: &mut Command, status: i32, words: &[&str]) {
     let finished = finish(command);
-    assert_eq!((finished.status, finished.stderr.lines().count()), (status, 1), "{finished:?}");
+    // An emulated kernel can take over a second to attach a hook, and kspan says so.
+    let lines = finished.stderr.lines().filter(|line| !line.contains("waiting for the kernel"));
+    assert_eq!((finished.status, lines.count()), (status, 1), "{finished:?}");
     assert!(words.iter().all(|word| finished.stderr.contains(word)), "{words:?} in {finished:?}");
 }
 

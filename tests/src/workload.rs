@@ -64,3 +64,18 @@ impl Drop for Running {
         let _ = self.0.wait();
     }
 }
+
+/// Stops the thread with this name in a process, as a debugger would, and returns its id.
+pub fn freeze_thread(pid: u32, name: &str) -> libc::pid_t {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().map(Result::unwrap);
+    let has_name = |thread: &std::fs::DirEntry| {
+        std::fs::read_to_string(thread.path().join("comm")).is_ok_and(|comm| comm.trim() == name)
+    };
+    let thread = threads.into_iter().find(has_name).unwrap_or_else(|| panic!("no thread {name}"));
+    let tid: libc::pid_t = thread.file_name().to_str().unwrap().parse().unwrap();
+    for request in [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT] {
+        // SAFETY: neither request takes a pointer.
+        assert_eq!(unsafe { libc::ptrace(request, tid, 0usize, 0usize) }, 0);
+    }
+    tid
+}

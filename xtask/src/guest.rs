@@ -44,6 +44,8 @@ pub struct Guest {
     share: Option<PathBuf>,
     port: Option<u16>,
     boots_systemd: bool,
+    single_threaded: bool,
+    label: Option<&'static str>,
     timeout: Option<Duration>,
 }
 
@@ -76,6 +78,8 @@ impl Guest {
             share: None,
             port: None,
             boots_systemd: false,
+            single_threaded: false,
+            label: None,
             timeout: None,
         }
     }
@@ -140,6 +144,22 @@ impl Guest {
         self
     }
 
+    /// Runs all of the guest's CPUs in turn on one thread, which is slower.
+    ///
+    /// x86 patches code by writing an `int3` first and taking it out last. With a thread for each
+    /// CPU, QEMU can now and then go on running its translation of the `int3` after that, and the
+    /// guest panics. The function-graph tracer patches every function, and so often hits this.
+    pub fn single_threaded(&mut self) -> &mut Self {
+        self.single_threaded = true;
+        self
+    }
+
+    /// Prints only whole lines, each after `label`, so that two guests can share a terminal.
+    pub fn label_output(&mut self, label: &'static str) -> &mut Self {
+        self.label = Some(label);
+        self
+    }
+
     /// How long the guest may run, from its boot. There is no limit otherwise.
     pub fn timeout(&mut self, limit: Duration) -> &mut Self {
         self.timeout = Some(limit);
@@ -159,7 +179,8 @@ impl Guest {
         let mut qemu = self.machine(model, control)?;
         connect_terminal(&mut qemu, control, command.is_empty());
         qemu.stderr(fs::File::create(control.join("qemu.log"))?);
-        let outcome = Machine::start(&mut qemu)?.watch(&control.join("status"), self.timeout);
+        let outcome =
+            Machine::start(&mut qemu)?.watch(&control.join("status"), self.timeout, self.label);
         outcome.map_err(|error| {
             let log = |name| fs::read(control.join(name)).unwrap_or_default();
             anyhow!(
@@ -186,7 +207,9 @@ impl Guest {
         let online = if possible_cpus > cpus { format!(" maxcpus={cpus}") } else { String::new() };
 
         let mut qemu = qemu::command(self.kernel.arch)?;
-        qemu.args(["-cpu", &cpu, "-m", &self.memory_mb.to_string()])
+        let threads = if self.single_threaded { "single" } else { "multi" };
+        qemu.args(["-accel", &format!("tcg,thread={threads}")])
+            .args(["-cpu", &cpu, "-m", &self.memory_mb.to_string()])
             .args(["-smp", &possible_cpus.to_string()])
             .arg("-kernel")
             .arg(&self.kernel.image)

@@ -16,6 +16,8 @@ pub struct Boot {
     pub memory_mb: u32,
     /// QEMU's CPU model and flags, such as `max`, in place of the plain one.
     pub cpu: Option<&'static str>,
+    /// Whether one thread of the emulator runs all its CPUs; see `Guest::single_threaded`.
+    pub single_threaded: bool,
     /// It runs the tests of the target `guest` whose names contain any of these.
     pub filters: &'static [&'static str],
     /// Whether it is left to `--all`.
@@ -30,6 +32,7 @@ const DEFAULT: Boot = Boot {
     append: "",
     memory_mb: DEFAULT_MEMORY_MB,
     cpu: None,
+    single_threaded: false,
     filters: &[],
     only_in_all: false,
     timeout: Duration::from_secs(900),
@@ -71,18 +74,30 @@ pub const BOOTS: &[Boot] = &[
             "machine::a_cpu",
             "on_demand::a_stall_among_storms",
             "watch::it_fires_above",
-            "graph::lazy::a_stall_leads",
+            "stuck::a_stall_that_holds_up_rcu",
             "scheduler::lazy::the_kworkers_wait",
             "stress::soak",
         ],
         ..DEFAULT
     },
-    Boot { name: "7.x-full", model: Model::Full, filters: &[NO_LOST_SYSCALL], ..DEFAULT },
+    Boot {
+        name: "7.x-lazy-graph",
+        single_threaded: true,
+        filters: &["graph::lazy::a_stall_leads"],
+        ..DEFAULT
+    },
+    Boot {
+        name: "7.x-full",
+        model: Model::Full,
+        append: "lockdown=integrity ipv6.disable=1",
+        filters: &[NO_LOST_SYSCALL, "machine::secure_boot", "machine::without_ipv6"],
+        ..DEFAULT
+    },
     Boot {
         name: "6.1-none",
         kernel: "6.1",
         model: Model::None,
-        filters: &[EACH_KIND, LOUD_LOCKUP, "graph::old::"],
+        filters: &[EACH_KIND, LOUD_LOCKUP, "graph::old::", "hazards::"],
         ..DEFAULT
     },
     Boot {
@@ -111,16 +126,33 @@ pub const BOOTS: &[Boot] = &[
         filters: &[
             "bugs::shape_",
             "disk::",
-            "graph::lazy::",
-            "graph::thorough::",
+            "machine::a_clock",
+            "machine::perf_throttling",
+            "machine::with_cgroup_v1",
             "machine::model_",
             "machine::with_hidden",
             "scheduler::",
             "silence::kswapd",
             "stress::",
+            "stuck::a_list_of_modules",
         ],
         ..ALL
     },
+    Boot {
+        name: "all-7.x-lazy-graph",
+        single_threaded: true,
+        filters: &["graph::lazy::", "graph::thorough::"],
+        ..ALL
+    },
+    Boot {
+        name: "all-6.1-full-stuck",
+        kernel: "6.1",
+        model: Model::Full,
+        filters: &["stuck::a_start_that_the_kernel_holds_up"],
+        ..ALL
+    },
+    lockdep("all-6.1-lockdep", "6.1-lockdep"),
+    lockdep("all-7.x-rt-lockdep", "7.x-rt-lockdep"),
     Boot {
         name: "all-7.x-lazy-kvm",
         append: "hugepagesz=1G hugepages=1",
@@ -149,4 +181,8 @@ pub const BOOTS: &[Boot] = &[
 
 const fn every_kernel(name: &'static str, kernel: &'static str, model: Model) -> Boot {
     Boot { name, kernel, model, filters: EVERY_KERNEL, ..ALL }
+}
+
+const fn lockdep(name: &'static str, kernel: &'static str) -> Boot {
+    Boot { name, kernel, model: Model::Full, filters: &["lockdep::"], ..ALL }
 }

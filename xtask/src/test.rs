@@ -2,9 +2,9 @@
 
 mod report;
 
-use std::cell::Cell;
 use std::ffi::OsString;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -35,6 +35,8 @@ const STEPS: [&str; 11] = [
 const STEPS_AFTER_BUILD: [&str; 4] = ["unit", "host", "packages", "service"];
 /// Ends the tests on this machine if one of them hangs.
 const HOST_TIMEOUT: &str = "30m";
+/// A guest spends most of its time starting kspan, which keeps only one of its CPUs busy.
+const LONG_GUESTS_AT_ONCE: usize = 2;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -84,16 +86,16 @@ impl Options {
 
 pub fn run(options: &Options) -> Result<()> {
     options.validate()?;
-    let mut report = Report::new();
+    let report = Report::new();
     let tests = Tests {
         filter: options.test_filter.as_deref().unwrap_or_default(),
-        selected: Cell::new(0),
+        selected: AtomicUsize::new(0),
     };
     let boots = options.boots();
 
     let native = thread::scope(|scope| {
         let downloads = scope.spawn(|| download(options, &boots));
-        let built = lint_and_build(options, &boots, &mut report);
+        let built = lint_and_build(options, &boots, &report);
         // The end-to-end tests measure time, so nothing may run beside them.
         report.step("await-downloads", || {
             downloads.join().map_err(|_| anyhow!("the thread that downloads panicked"))
@@ -124,8 +126,12 @@ pub fn run(options: &Options) -> Result<()> {
         if !boots.is_empty() {
             report.step("guest-list", || ensure_every_test_has_a_guest(native));
         }
-        for boot in boots {
-            report.step(boot.name, || tests.guest(boot, native, arm64.as_ref()));
+        let (long, short): (Vec<_>, Vec<_>) = boots.into_iter().partition(|boot| boot.only_in_all);
+        for (boots, at_once) in [(short, 1), (long, LONG_GUESTS_AT_ONCE)] {
+            let is_alone = at_once == 1 || boots.len() == 1;
+            for_each_at_once(&boots, at_once, |boot| {
+                report.step(boot.name, || tests.guest(boot, native, arm64.as_ref(), is_alone));
+            });
         }
     }
     // It comes last because it replaces the binary that the others use.
@@ -134,11 +140,25 @@ pub fn run(options: &Options) -> Result<()> {
     }
     report.finish()?;
     ensure!(
-        tests.selected.get() > 0 || options.test_filter.is_none(),
+        tests.selected.load(Relaxed) > 0 || options.test_filter.is_none(),
         "no test in these steps has {:?} in its name",
         tests.filter,
     );
     Ok(())
+}
+
+/// Works through `items` in order, on `threads` threads.
+fn for_each_at_once<T: Sync>(items: &[T], threads: usize, work: impl Fn(&T) + Sync) {
+    let next = AtomicUsize::new(0);
+    thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| {
+                while let Some(item) = items.get(next.fetch_add(1, Relaxed)) {
+                    work(item);
+                }
+            });
+        }
+    });
 }
 
 /// Fills the cache while the compiler works. The step that needs a download reports its failure.
@@ -170,7 +190,7 @@ fn build_arm64_when_idle() -> Result<Binaries> {
 }
 
 /// Returns the native executables, if they are needed and could be built.
-fn lint_and_build(options: &Options, boots: &[&Boot], report: &mut Report) -> Option<Binaries> {
+fn lint_and_build(options: &Options, boots: &[&Boot], report: &Report) -> Option<Binaries> {
     if options.wants("fmt") {
         report.step("fmt", || process::run(workspace::cargo("fmt").args(["--all", "--check"])));
     }
@@ -200,7 +220,7 @@ fn lint_and_build(options: &Options, boots: &[&Boot], report: &mut Report) -> Op
 /// Runs the tests that pass the user's filter, and counts them.
 struct Tests<'a> {
     filter: &'a str,
-    selected: Cell<usize>,
+    selected: AtomicUsize,
 }
 
 impl Tests<'_> {
@@ -235,7 +255,13 @@ impl Tests<'_> {
         )
     }
 
-    fn guest(&self, boot: &Boot, native: &Binaries, arm64: Option<&Binaries>) -> Result<()> {
+    fn guest(
+        &self,
+        boot: &Boot,
+        native: &Binaries,
+        arm64: Option<&Binaries>,
+        is_alone: bool,
+    ) -> Result<()> {
         let names = self.select(matching(native.end_to_end("guest")?, boot.filters)?);
         if names.is_empty() {
             return Ok(());
@@ -254,6 +280,12 @@ impl Tests<'_> {
         if let Some(cpu) = boot.cpu {
             guest.cpu(cpu);
         }
+        if !is_alone {
+            guest.label_output(boot.name);
+        }
+        if boot.single_threaded {
+            guest.single_threaded();
+        }
         run_in(&mut guest, binaries, "guest", &names)
     }
 
@@ -267,7 +299,7 @@ impl Tests<'_> {
 
     fn select(&self, mut names: Vec<String>) -> Vec<String> {
         names.retain(|name| name.contains(self.filter));
-        self.selected.set(self.selected.get() + names.len());
+        self.selected.fetch_add(names.len(), Relaxed);
         names
     }
 }

@@ -9,8 +9,10 @@ use crate::debian::{Archive, TOOLS_SUITE};
 use crate::{cache, packages};
 
 /// Each program of the host's tests, and the package that has it.
-const HOST_PROGRAMS: [(&str, &str); 7] = [
+const HOST_PROGRAMS: [(&str, &str); 9] = [
     ("curl", "curl"),
+    ("objcopy", "binutils"),
+    ("xz", "xz-utils"),
     ("openssl", "openssl"),
     ("tmux", "tmux"),
     ("tidy", "tidy"),

@@ -27,7 +27,6 @@ fn is_bystander(record: &Record) -> bool {
 /// Runs a stall, checks that nothing else is reported meanwhile, and returns its incident.
 #[track_caller]
 fn only_incident(kspan: &Daemon, context: &str, fields: &[(&str, &str)]) -> Record {
-    kspan.await_rest();
     let before = kspan.records().len();
     let true_ns = Stall::start(context, STALL_MS).finish();
     let closed = wait_for(context, || {
@@ -140,7 +139,6 @@ fn a_stall_from_before_kspan_started_is_found() {
 #[test]
 fn a_syscall_that_naps_is_reported_by_its_total_time() {
     let mut kspan = Daemon::trace(&[LIMIT, "--max-total-time=1s", "--comm=ks-stall"]);
-    kspan.await_rest();
     let true_ns = Stall::start("sleep_spin", STALL_MS).finish();
     let incident = kspan.await_record(&[("state", "closed"), ("name", "write")]);
     incident.assert_is(&[("trigger", "total_time"), ("culprit", SPIN)]);

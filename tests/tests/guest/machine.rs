@@ -88,6 +88,98 @@ fn lockdown_leaves_it_running_with_what_it_can() {
 }
 
 #[test]
+fn lockdown_makes_a_cgroup_filter_report_everything_and_say_so() {
+    let kspan = Daemon::trace(&["--cgroup=/system.slice", "--comm=ks-urandom"]);
+    kspan.await_log("the filter is ignored");
+    perform("urandom 500");
+    kspan.await_record(&[("name", "readv")]);
+}
+
+#[test]
+fn secure_boot_costs_the_kernel_log_two_lines_in_all() {
+    assert!(succeed(&mut shell("cat /sys/kernel/security/lockdown")).contains("[integrity]"));
+    let mut log = KernelLog::from_now();
+    let mut kspan = Daemon::run(&["--duration=4s"]);
+    kspan.process.0.wait().unwrap();
+    let text = log.text();
+    assert!((1..=2).contains(&text.matches("Lockdown: kspan").count()), "{text}");
+}
+
+#[test]
+fn without_ipv6_a_bare_port_listens_on_ipv4() {
+    assert!(!std::path::Path::new("/proc/net/if_inet6").exists());
+    let folder = tempfile::tempdir().unwrap();
+    let kspan =
+        Daemon::start(kspan(&["run", "--web.listen-address=:0", "--state-dir"]).arg(folder.path()));
+    assert!(kspan.address().starts_with("0.0.0.0:"), "{}", kspan.log());
+    assert_eq!(kspan.get("/-/ready").0, 200);
+}
+
+#[test]
+fn with_cgroup_v1_alone_a_cgroup_filter_and_label_work() {
+    let mounts = "umount /sys/fs/cgroup; mount -t cgroup -o pids pids /sys/fs/cgroup
+        mkdir -p /sys/fs/cgroup/db.service";
+    let arguments = "run --format=json --web.listen-address=127.0.0.1:0 --state-dir=/run/v1 \
+                     --cgroup=db.service --cgroup-metrics";
+    let kspan = Daemon::start(&mut kspan_after(mounts, arguments));
+    let tasks = format!("/proc/{}/root/sys/fs/cgroup/db.service/tasks", kspan.process.0.id());
+    succeed(&mut shell(&format!(r#"echo $$ >{tasks}; exec "$KSPAN_WORKLOAD" urandom 500"#)));
+    kspan.await_record(&[("name", "readv"), ("cgroup", "/db.service")]);
+    let has_label =
+        || !kspan.metrics().series("kspan_cgroup_runqueue_waits_total", &["db.service"]).is_empty();
+    wait_for("the cgroup's label", || has_label().then_some(()));
+}
+
+#[test]
+fn perf_throttling_an_idle_cpu_is_no_gap() {
+    const RATE: &str = "/proc/sys/kernel/perf_event_max_sample_rate";
+    let usual_rate = std::fs::read_to_string(RATE).unwrap();
+    // Two samples between ticks are then too many.
+    std::fs::write(RATE, "500").unwrap();
+    let kspan = Daemon::run(&[]);
+    let started = std::time::Instant::now();
+    let gap = || kspan.metrics().sum("kspan_sampler_gap_seconds_total", &[]);
+    let before = gap();
+    for _ in 0..4 {
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        // A gap is counted at the sample that ends it.
+        for cpu in 0..2 {
+            perform(&format!("spin 100 --cpu {cpu}"));
+        }
+    }
+    let share = (gap() - before) / (2.0 * started.elapsed().as_secs_f64());
+    std::fs::write(RATE, usual_rate).unwrap();
+    // Most of the time would be a gap if throttling counted. The host may add a pause of its own.
+    assert!(share < 0.2, "{share} of the time was a gap");
+}
+
+#[test]
+fn a_clock_that_jumps_forward_removes_no_incident_and_ages_no_lockup() {
+    let folder = tempfile::tempdir().unwrap();
+    let arguments = ["--comm=ks-urandom", "--lockup-time=200ms"];
+    let lockup = |kspan: &Daemon| {
+        let pid = perform("urandom 800").number("pid");
+        kspan.await_record_that("the lockup's end", |record| {
+            record.number("pid") == pid && record.is(&[("name", "readv"), ("state", "closed")])
+        })
+    };
+    let mut kspan = Daemon::run_in(folder.path(), &arguments);
+    let first = lockup(&kspan);
+    succeed(&mut shell("date -s '+40 days'"));
+    lockup(&kspan);
+    kspan.await_log("the clock may be wrong");
+    let metrics = kspan.metrics();
+    kspan.stop();
+    Daemon::run_in(folder.path(), &arguments).stop();
+    succeed(&mut shell("date -s '-40 days'"));
+
+    let ages = metrics.series("kspan_last_incident_age_seconds", &[r#"severity="lockup""#]);
+    assert!(!ages.is_empty() && ages.iter().all(|(_, age)| *age < 900.0), "{ages:?}");
+    let kept = stored(folder.path(), &["--severity=lockup", "--name=readv"]);
+    assert!(kept.len() == 2 && kept[1].text("id") == first.text("id"), "{kept:?}");
+}
+
+#[test]
 fn every_hook_attaches_and_the_selftest_passes() {
     let report = succeed(&mut kspan(&["check", "--strict"]));
     assert!(

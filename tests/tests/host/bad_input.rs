@@ -32,15 +32,10 @@ fn without_privilege_it_names_the_capabilities() {
     assert_refused(&mut unprivileged, 1, &["CAP_BPF and CAP_PERFMON", "sudo"]);
 }
 
-/// Runs kspan in a mount namespace of its own, after `mount`.
-fn with_mount(mount: &str, arguments: &str) -> std::process::Command {
-    shell(&format!(r#"exec unshare --mount sh -ec 'mount {mount}; exec "$KSPAN_BIN" {arguments}'"#))
-}
-
 #[test]
 fn without_btf_it_names_the_kernel_option() {
     assert_refused(
-        &mut with_mount("-t tmpfs none /sys/kernel/btf", "trace"),
+        &mut kspan_after("mount -t tmpfs none /sys/kernel/btf", "trace"),
         1,
         &["BTF", "CONFIG_DEBUG_INFO_BTF"],
     );
@@ -48,11 +43,11 @@ fn without_btf_it_names_the_kernel_option() {
 
 #[test]
 fn without_kallsyms_it_is_degraded_and_still_reports() {
-    let hide = "--bind /dev/null /proc/kallsyms";
-    let strict = finish(&mut with_mount(hide, "check --strict"));
+    let hide = "mount --bind /dev/null /proc/kallsyms";
+    let strict = finish(&mut kspan_after(hide, "check --strict"));
     assert!(strict.status == 1 && strict.stdout.contains("DEGRADED  kernel stacks"), "{strict:?}");
-    succeed(&mut with_mount(hide, "check"));
-    let traced = finish(&mut with_mount(
+    succeed(&mut kspan_after(hide, "check"));
+    let traced = finish(&mut kspan_after(
         hide,
         r#"trace --comm ks-urandom -- "$KSPAN_WORKLOAD" urandom 300"#,
     ));

@@ -5,6 +5,7 @@
 mod bad_input;
 mod commands;
 mod exports;
+mod health;
 mod http;
 mod metrics;
 mod on_demand;
@@ -17,3 +18,4 @@ mod spans;
 mod store;
 mod stress;
 mod top;
+mod user_stacks;

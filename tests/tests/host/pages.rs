@@ -99,6 +99,9 @@ fn a_browser_goes_from_the_list_to_a_zoomed_flame_graph_and_names_stay_text() {
         assert!((width - count / samples(odd) as f64).abs() < 0.005, "{tip} is {width} wide");
     }
     assert!(browser.texts(".culprit text").iter().any(|name| name == odd.text("culprit")));
+    // A label may lie anywhere over its frame, and must let a click through.
+    let takes_clicks = browser.each(".flame text", "getComputedStyle(e).pointerEvents != 'none'");
+    assert!(!takes_clicks.is_empty() && !takes_clicks.contains(&true.into()), "{takes_clicks:?}");
     let (at, (tip, _)) = whole.iter().enumerate().rfind(|(_, (_, width))| *width < 0.99).unwrap();
     browser.follow(&format!(".flame a:nth-of-type({}) rect", at + 1));
     let zoomed = frames(&browser);

@@ -46,3 +46,25 @@ fn an_incident_stays_open_across_a_reload() {
         open.text("id")
     );
 }
+
+#[test]
+fn the_output_follows_its_path_through_log_rotation() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("incidents");
+    let kspan = Daemon::run(&["--comm=ks-rotated*", "--output", path.to_str().unwrap()]);
+    let await_output = |name: &str| {
+        perform(&format!("urandom 300 --name {name}"));
+        let has_name = |text: &String| text.contains(name) && text.contains(r#""closed""#);
+        wait_for(name, || std::fs::read_to_string(&path).ok().filter(has_name))
+    };
+    await_output("ks-rotated-1");
+
+    std::fs::rename(&path, folder.path().join("incidents.1")).unwrap();
+    kspan.process.signal(libc::SIGHUP);
+    wait_for("a new file", || path.exists().then_some(()));
+    assert!(!await_output("ks-rotated-2").contains("ks-rotated-1"));
+
+    // Nobody has to send a signal.
+    std::fs::remove_file(&path).unwrap();
+    await_output("ks-rotated-3");
+}

@@ -93,3 +93,28 @@ fn a_removed_folder_gets_its_store_and_its_socket_back() {
     wait_for("the socket", || top().contains("ks-again[").then_some(()));
     stored(&dir, &[])[0].assert_is(&[("comm", "ks-again")]);
 }
+
+#[test]
+fn an_export_reads_a_large_store_twice_at_most_and_holds_little_of_it() {
+    const INCIDENTS: usize = 3000;
+    let example = include_str!("../../../tracer/src/incident/example.json");
+    let mut record: serde_json::Value = serde_json::from_str(example).unwrap();
+    record["user_stack"] = ["f".repeat(16_000)].into();
+    let mut segment = "kspan-store 1\n".to_owned();
+    for number in 0..INCIDENTS {
+        record["id"] = format!("{number:08x}").into();
+        let json = record.to_string();
+        segment += &format!("{:08x} {json}\n", crc32fast::hash(json.as_bytes()));
+    }
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("slow-00000001.log"), &segment).unwrap();
+
+    // The limit on memory is half the store. A shell's count of bytes read includes its children's.
+    let script = r#"ulimit -d 24000
+        "$KSPAN_BIN" incidents export --state-dir . --output exported
+        sed -n 's/^rchar: //p' /proc/$$/io"#;
+    let read_bytes: usize = succeed(shell(script).current_dir(&folder)).trim().parse().unwrap();
+    assert!(read_bytes < segment.len() * 5 / 2, "{read_bytes} of {}", segment.len());
+    let exported = fs::read_to_string(folder.path().join("exported")).unwrap();
+    assert_eq!(exported.lines().count(), INCIDENTS);
+}

@@ -34,7 +34,7 @@ fn each_thread_is_unprivileged_and_keeps_only_the_capabilities_of_its_work() {
     for thread in threads {
         let expected = match thread["Name"].as_str() {
             "kspan-upkeep" => BPF | PERFMON | SYS_ADMIN | DAC_READ_SEARCH,
-            "kspan-assemble" => SYSLOG,
+            "kspan-symbols" => SYSLOG,
             "kspan-publish" | "kspan-user-syms" => {
                 SYS_PTRACE | DAC_READ_SEARCH | CHECKPOINT_RESTORE
             }

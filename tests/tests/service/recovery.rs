@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kspan_tests::{Running, wait_for};
+use kspan_tests::{Running, freeze_thread, wait_for};
 
 use crate::unit::{Unit, property, run};
 
@@ -59,7 +59,7 @@ fn a_stall_is_reported_while_it_runs_and_every_cpu_is_overloaded() {
 }
 
 #[test]
-fn the_watchdog_replaces_a_frozen_daemon_and_one_whose_ring_reader_alone_is_frozen() {
+fn the_watchdog_replaces_a_frozen_daemon_and_one_whose_assembler_alone_is_frozen() {
     let unit = Unit::running();
     assert_eq!([property("WatchdogUSec"), property("Restart")], ["30s", "on-failure"]);
     run(&format!(
@@ -85,8 +85,7 @@ fn the_watchdog_replaces_a_frozen_daemon_and_one_whose_ring_reader_alone_is_froz
     // The running daemon keeps its short watchdog, and its successor has the shipped one.
     run(&format!("rm -r {DROP_IN}; systemctl daemon-reload"));
     let pid = unit.pid();
-    let reader = run(&format!("ps -L -o tid=,comm= -p {pid} | sed -n 's/ kspan-read$//p'"));
-    assert_eq!(hold_until_killed(reader.trim().parse().unwrap()), libc::SIGABRT);
+    assert_eq!(await_fatal_signal(freeze_thread(pid, "kspan-assemble")), libc::SIGABRT);
     await_successor(pid);
 
     let timeouts = run("journalctl --quiet UNIT=kspan.service UNIT_RESULT=watchdog");
@@ -94,12 +93,23 @@ fn the_watchdog_replaces_a_frozen_daemon_and_one_whose_ring_reader_alone_is_froz
     assert_eq!(unit.metrics().sum("kspan_hook_attached", &[r#"hook="sampler""#]), 1.0);
 }
 
-/// Stops one thread, as a debugger would, and returns the signal that ends its process.
-fn hold_until_killed(tid: libc::pid_t) -> i32 {
-    for request in [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT] {
-        // SAFETY: neither request takes a pointer.
-        assert_eq!(unsafe { libc::ptrace(request, tid, 0usize, 0usize) }, 0);
-    }
+#[test]
+fn the_unit_is_not_restarted_on_a_kernel_that_kspan_cannot_run_on() {
+    let _unit = Unit::running();
+    run(&format!(
+        r"mkdir -p {DROP_IN}
+        printf '[Service]\nTemporaryFileSystem=/sys/kernel/btf\n' >{DROP_IN}/no-btf.conf
+        systemctl daemon-reload
+        ! systemctl restart kspan"
+    ));
+    // A unit that is about to be restarted would be in `auto-restart`.
+    let state = property("SubState");
+    run(&format!("rm -r {DROP_IN}; systemctl daemon-reload; systemctl restart kspan"));
+    assert_eq!(state, "failed");
+}
+
+/// The signal that ends the process of a frozen thread.
+fn await_fatal_signal(tid: libc::pid_t) -> i32 {
     wait_for("the watchdog's signal", || {
         let mut status = 0;
         // SAFETY: `status` outlives the call.

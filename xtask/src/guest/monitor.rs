@@ -37,10 +37,15 @@ impl Machine {
     }
 
     /// Waits for the guest to write its command's exit status to `status_file`.
-    pub fn watch(mut self, status_file: &Path, timeout: Option<Duration>) -> Result<Outcome> {
+    pub fn watch(
+        mut self,
+        status_file: &Path,
+        timeout: Option<Duration>,
+        label: Option<&'static str>,
+    ) -> Result<Outcome> {
         let started = Instant::now();
         let (chunks, keep_open) = self.read_output();
-        let mut transcript = Transcript::default();
+        let mut transcript = Transcript { label, ..Transcript::default() };
         while !status_file.exists() {
             if let Ok(chunk) = chunks.recv_timeout(POLL_INTERVAL) {
                 for pause in transcript.relay(&chunk)? {
@@ -114,17 +119,30 @@ struct Transcript {
     bytes: Vec<u8>,
     /// Where the line that is not yet complete begins.
     line_start: usize,
+    label: Option<&'static str>,
 }
 
 impl Transcript {
     /// Prints and records `chunk`, and returns the pauses that it asks for.
     fn relay(&mut self, chunk: &[u8]) -> Result<Vec<Duration>> {
+        let first_new_line = self.line_start;
+        let pauses = self.record(chunk);
+        let mut text = Vec::new();
+        match self.label {
+            None => text.extend(chunk),
+            Some(label) => {
+                let whole_lines = &self.bytes[first_new_line..self.line_start];
+                for line in whole_lines.split_inclusive(|&byte| byte == b'\n') {
+                    text.extend([label.as_bytes(), b": ", line].concat());
+                }
+            }
+        }
         let mut stdout = io::stdout().lock();
         stdout
-            .write_all(chunk)
+            .write_all(&text)
             .and_then(|()| stdout.flush())
             .context("cannot pass its output on")?;
-        Ok(self.record(chunk))
+        Ok(pauses)
     }
 
     fn record(&mut self, chunk: &[u8]) -> Vec<Duration> {

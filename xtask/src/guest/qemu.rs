@@ -1,4 +1,4 @@
-//! A QEMU that is sound under multi-threaded emulation.
+//! A QEMU that is mostly sound under multi-threaded emulation.
 //!
 //! QEMU 7.2 and 10.0.2 panic a guest that patches its own code, as switching a tracepoint on
 //! does. So the machine's own is never used: Debian's stable one is unpacked into the cache with
@@ -33,7 +33,7 @@ pub fn command(arch: Arch) -> Result<Command> {
         qemu.arg("-L").arg(tree.join(firmware));
     }
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"])
-        .args(["-display", "none", "-accel", "tcg,thread=multi", "-machine"])
+        .args(["-display", "none", "-machine"])
         .arg(match arch {
             Arch::Amd64 => "q35",
             Arch::Arm64 => "virt,gic-version=3",

@@ -1,5 +1,6 @@
 //! The verdict and the length of each step.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -7,7 +8,7 @@ use anyhow::{Result, ensure};
 /// The steps so far. One that fails does not keep the others from running.
 pub struct Report {
     started: Instant,
-    rows: Vec<Row>,
+    rows: Mutex<Vec<Row>>,
 }
 
 struct Row {
@@ -18,23 +19,24 @@ struct Row {
 
 impl Report {
     pub fn new() -> Self {
-        Self { started: Instant::now(), rows: Vec::new() }
+        Self { started: Instant::now(), rows: Mutex::default() }
     }
 
-    pub fn step<T>(&mut self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Option<T> {
+    pub fn step<T>(&self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Option<T> {
         eprintln!("\n== {name}");
         let started = Instant::now();
         let result = work().inspect_err(|error| eprintln!("xtask: {name}: {error:#}"));
         let row = Row { name, passed: result.is_ok(), length: started.elapsed() };
         row.print();
-        self.rows.push(row);
+        self.rows.lock().unwrap_or_else(PoisonError::into_inner).push(row);
         result.ok()
     }
 
     pub fn finish(self) -> Result<()> {
         eprintln!("\n== summary, after {} s", self.started.elapsed().as_secs());
-        self.rows.iter().for_each(Row::print);
-        let failed = self.rows.iter().filter(|row| !row.passed);
+        let rows = self.rows.into_inner().unwrap_or_else(PoisonError::into_inner);
+        rows.iter().for_each(Row::print);
+        let failed = rows.iter().filter(|row| !row.passed);
         let failed: Vec<_> = failed.map(|row| row.name).collect();
         ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
         Ok(())

@@ -69,7 +69,6 @@ impl Attached {
     fn kspan(contender: Contender) -> Self {
         let _disguise = contender.is_classic().then(Disguise::put_on);
         let kspan = Daemon::run(&[contender.flag()]);
-        kspan.await_rest();
         Self { kspan: Some(kspan), _disguise, ..Self::default() }
     }
 

@@ -21,7 +21,6 @@ pub fn measure(length: Duration, modes: Vec<Contender>) {
             sample(mode, "start-ms", start_time(mode).as_secs_f64() * 1e3);
         }
         let daemon = Daemon::run(&[mode.flag()]);
-        daemon.await_rest();
         for _ in 0..WINDOWS {
             let (started, before) = (Instant::now(), daemon.process.cpu_time());
             sleep(length);

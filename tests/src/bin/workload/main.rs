@@ -35,6 +35,8 @@ fn main() {
         "getrandom" => long::getrandom(number(1)),
         "urandom" => long::urandom(millis(1)),
         "endless" => endless::read_random(),
+        #[cfg(target_arch = "x86_64")]
+        "two-files" => endless::read_random_under_libc(),
         "compat" => long::compat_getrandom(number(1)),
         "munmap" => long::munmap(number(1)),
         "exit" => long::exit(number(1), false),

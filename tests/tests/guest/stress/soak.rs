@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 
 use kspan_tests::*;
 
-use super::kernel_log::KernelLog;
-
 const LIMIT: &str = "--max-kernel-time=300ms";
 const STALL_MS: u64 = 1500;
 /// Each context, and the kind of span that it is. The short form takes the first four.

@@ -36,6 +36,13 @@ impl KernelLog {
         Self { device, taint: taint(), entries: Vec::new() }
     }
 
+    /// From the boot on, and so with whatever the kernel said before any test ran.
+    pub fn from_boot() -> Self {
+        let mut log = Self::from_now();
+        log.device.seek(SeekFrom::Start(0)).unwrap();
+        log
+    }
+
     /// Everything so far, with the level of each line.
     pub fn text(&mut self) -> String {
         let mut buffer = [0; 8192];
