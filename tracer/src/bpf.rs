@@ -27,15 +27,12 @@ pub use self::shared::Shared;
 pub use self::tables::UsageTables;
 pub use self::watches::Watched;
 use self::watches::Watches;
-use crate::config::Watch;
 use crate::kernel::layout::Traits;
 use crate::kernel::preemption::Preemption;
 use crate::kernel::{Unsupported, cpus, privileges, waiting};
+use crate::policy::{Resolution, Watch};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/kspan.bpf.o");
-
-/// On demand, a syscall is suspect once samples have found it for this long.
-pub const SUSPECT_NS: u64 = 100_000_000;
 
 /// A struct of `tracer-common` as Aya wants it.
 #[derive(Clone, Copy)]
@@ -48,15 +45,6 @@ unsafe impl aya::Pod for Plain<Layout> {}
 unsafe impl aya::Pod for Plain<tracer_common::Usage> {}
 // SAFETY: as above.
 unsafe impl aya::Pod for Plain<tracer_common::CgroupPath> {}
-
-/// How finely the programs look.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Resolution {
-    pub threshold_ns: u64,
-    pub limit_ns: u64,
-    pub period_ns: u64,
-    pub sample_nohz_full: bool,
-}
 
 /// Which optional measurements to make.
 #[derive(Clone, Copy, Debug, Default)]

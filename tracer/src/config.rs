@@ -1,11 +1,6 @@
 //! Settings: the flags, laid over the configuration file, laid over the defaults.
 
 mod file;
-mod filter;
-mod pattern;
-mod rules;
-mod value;
-mod watch;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,30 +8,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use serde::Deserialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 
-pub use self::file::{clean_up, read_text};
-pub use self::filter::Filter;
-use self::pattern::Patterns;
-pub use self::rules::{DEFAULT_RULES, Rule, Subject};
-pub use self::value::{Interval, ListenAddress, parse_max_tasks};
-pub use self::watch::Watch;
-use crate::bpf::{Features, Resolution};
+use crate::bpf::Features;
+use crate::incident::Format;
 use crate::kernel;
+use crate::policy::value::{self, Interval};
+use crate::policy::{DEFAULT_RULES, Filter, Limits, Policy, Watch, watch};
+use crate::store::{DEFAULT_STATE_DIR, Storage};
+use crate::web::{ListenAddress, Web};
 
-pub const DEFAULT_STATE_DIR: &str = "/var/lib/kspan";
 const DEFAULT_LISTEN_ADDRESS: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 10073);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Format {
-    /// A report for people
-    #[default]
-    Text,
-    /// One JSON object on each line
-    Json,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -120,54 +104,16 @@ pub struct DaemonFlags {
     pub cgroup_metrics: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
-    pub max_kernel_ns: u64,
-    pub lockup_ns: u64,
-    pub max_total_ns: u64,
+/// The kernel allows no more threads than this.
+const MAX_TASKS: u32 = 1 << 22;
+
+pub fn parse_max_tasks(text: &str) -> Result<u32, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_TASKS).contains(count));
+    count.ok_or_else(|| format!("write a number of threads from 1 to {MAX_TASKS}"))
 }
 
-/// What decides whether a span is an incident. A reload replaces all of it.
-#[derive(Clone, Debug)]
-pub struct Policy {
-    pub limits: Limits,
-    /// In order; the first that matches applies.
-    pub rules: Vec<Rule>,
-    pub filter: Filter,
-    pub watches: Vec<Watch>,
-    pub sample_nohz_full: bool,
-}
-
-impl Policy {
-    /// Fine enough for the smallest limit, a rule's included.
-    pub fn resolution(&self) -> Resolution {
-        let all = || self.rules.iter().map(|rule| rule.limits(self.limits)).chain([self.limits]);
-        let kernel_ns =
-            all().map(|limits| limits.max_kernel_ns.min(limits.lockup_ns)).min().unwrap_or(0);
-        let total_ns = all().map(|limits| limits.max_total_ns).min().unwrap_or(0);
-        // Just short of a round number: a period in step with the tick would keep missing the same task.
-        let period_ns = ((kernel_ns / 4).min(25_000_000) / 1000 * 987).max(1_000_000);
-        Resolution {
-            threshold_ns: kernel_ns.min(total_ns) / 4,
-            limit_ns: self.limits.max_kernel_ns,
-            period_ns,
-            sample_nohz_full: self.sample_nohz_full,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Web {
-    pub listen_address: ListenAddress,
-    pub config_file: Option<PathBuf>,
-    pub enable_incidents: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Storage {
-    pub dir: PathBuf,
-    pub max_bytes: u64,
-    pub max_age: Duration,
+fn max_tasks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    parse_max_tasks(&value::text(deserializer)?).map(Some).map_err(D::Error::custom)
 }
 
 #[derive(Clone, Debug)]

@@ -1,11 +1,5 @@
-//! Incidents: spans past a limit. This is the public JSON, and the pure logic that produces it.
+//! Incidents: spans past a limit. This is the public JSON, and how it reads as text.
 
-mod assembler;
-mod fold;
-mod judge;
-mod observation;
-pub mod profile;
-mod storm;
 pub mod text;
 
 use std::sync::Arc;
@@ -14,12 +8,20 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use tracer_common::Kind;
 
-pub use self::assembler::{Assembler, Host, Report};
-pub use self::fold::Folder;
-pub use self::observation::{Observation, SpanKey};
-pub use self::storm::{Storm, StormDetector};
-
 pub const SCHEMA: u32 = 1;
+/// The name of a frame that cannot be resolved.
+pub const UNRESOLVED: &str = "[unresolved]";
+
+/// How incidents are written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    /// A report for people
+    #[default]
+    Text,
+    /// One JSON object on each line
+    Json,
+}
 
 macro_rules! words {
     ($(#[$doc:meta])* $set:ident { $($(#[$each:meta])* $variant:ident = $label:literal,)+ }) => {
@@ -88,7 +90,7 @@ pub fn bare_function(frame: &str) -> &str {
     frame.split([' ', '.']).next().unwrap_or(frame)
 }
 
-/// Whom a span ran as. Every text has been through [`crate::untrusted::text`].
+/// Whom a span ran as. Every text has been through [`crate::text::untrusted::text`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Task {
     pub pid: u32,

@@ -1,35 +1,30 @@
 //! kspan finds long kernel paths, and reports them with their stacks while they are still running.
+//!
+//! docs/architecture.md says what each module holds, and which others it may import.
 
 mod bpf;
-mod client;
 mod commands;
 mod config;
-mod diagnostics;
-mod export;
+mod daemon;
+mod detect;
 mod graph;
-mod health;
-mod http;
 mod incident;
 mod kernel;
-mod metrics;
-mod pages;
-mod queue;
-mod recording;
-mod sinks;
-mod stdout;
+mod policy;
+mod profile;
 mod store;
 mod symbols;
-mod systemd;
-mod table;
+mod text;
 mod top;
-mod units;
-mod untrusted;
-mod watchdog;
+mod web;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use clap::error::ErrorKind;
+
+use crate::daemon::systemd;
+use crate::text::{diagnostics, untrusted};
 
 const USAGE_ERROR: u8 = 2;
 

@@ -1,6 +1,7 @@
 //! The incident store: append-only segment files in the state folder. docs/store.md has the format.
 
 mod ages;
+pub mod export;
 mod line;
 mod lock;
 mod query;
@@ -10,20 +11,19 @@ mod segment;
 mod tests;
 mod writer;
 
-use anyhow::Result;
+use std::path::PathBuf;
+use std::time::Duration;
 
 pub use self::query::Query;
 pub use self::reader::{Ambiguous, Page, Reader};
 pub use self::writer::Writer;
-use crate::health::Dropped;
-use crate::sinks::Sink;
 
-pub fn sink(mut writer: Writer) -> Sink {
-    let write = move |incident: Option<&std::sync::Arc<_>>| -> Result<()> {
-        match incident {
-            Some(incident) => writer.append(incident),
-            None => writer.tidy(),
-        }
-    };
-    Sink { loss: Dropped::Store, write: Box::new(write) }
+pub const DEFAULT_STATE_DIR: &str = "/var/lib/kspan";
+
+/// Where the store is, and its limits.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Storage {
+    pub dir: PathBuf,
+    pub max_bytes: u64,
+    pub max_age: Duration,
 }

@@ -15,10 +15,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::untrusted;
-
-/// The name of a frame that cannot be resolved.
-pub const UNRESOLVED: &str = "[unresolved]";
+use crate::incident::UNRESOLVED;
+use crate::text::untrusted;
 
 /// Every frame but the leaf is a return address, which after a call that never returns lies in
 /// the next function. One byte back is always inside the call.

@@ -4,9 +4,7 @@ mod history;
 mod plain;
 mod screen;
 mod session;
-mod snapshot;
 mod tables;
 
 pub use self::plain::plain;
 pub use self::session::Session;
-pub use self::snapshot::{Recent, Snapshot};

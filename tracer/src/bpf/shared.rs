@@ -13,7 +13,9 @@ use tracer_common::{
     AddressRange, Cpu, InterruptLoad, Kind, SamplerClock, Settings, Stats, SwitchReason, WATCHES,
 };
 
-use super::{Features, Resolution, SUSPECT_NS};
+use super::Features;
+use crate::detect::SUSPECT_NS;
+use crate::policy::Resolution;
 
 const WORD_BYTES: usize = size_of::<u64>();
 const STATS_WORDS: usize = size_of::<Stats>() / WORD_BYTES;

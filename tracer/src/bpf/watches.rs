@@ -11,10 +11,10 @@ use aya_obj::generated::bpf_attach_type::{BPF_TRACE_FENTRY, BPF_TRACE_FEXIT};
 use tracer_common::WATCH_PLACEHOLDER;
 
 use super::OBJECT;
-use crate::config::Watch;
 use crate::kernel::functions::Functions;
 use crate::kernel::trampoline::{Attached, Program};
 use crate::kernel::{hazards, waiting};
+use crate::policy::Watch;
 
 /// A function whose calls are timed. Its place in the list is its number in the BPF programs.
 #[derive(Clone, Debug)]

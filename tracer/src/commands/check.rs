@@ -9,11 +9,13 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 
-use crate::config::{Config, DEFAULT_RULES, DaemonFlags, WatchFlags};
-use crate::health::Finding;
-use crate::units::readable;
-use crate::watchdog::{Options, Watchdog};
-use crate::{http, stdout};
+use crate::config::{Config, DaemonFlags, WatchFlags};
+use crate::daemon::health::Finding;
+use crate::daemon::{Options, Watchdog};
+use crate::policy::DEFAULT_RULES;
+use crate::text::stdout;
+use crate::text::units::readable;
+use crate::web;
 
 #[derive(Args)]
 pub struct Check {
@@ -47,7 +49,7 @@ impl Check {
             &DaemonFlags::default(),
         )?;
         config.web.config_file = self.web_config_file.or(config.web.config_file);
-        let web = http::describe(&config.web)?;
+        let web = web::describe(&config.web)?;
         let limits = config.policy.limits;
         let detail = format!(
             "valid: max_kernel_time {}, lockup_time {}, max_total_time {}, {} rules",

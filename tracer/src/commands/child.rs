@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::Usage;
 use super::stop::Stop;
 use crate::kernel::descriptors;
-use crate::untrusted;
+use crate::text::untrusted;
 
 const TIMED_OUT: u8 = 124;
 pub const KSPAN_FAILED: u8 = 125;

@@ -7,9 +7,9 @@ use anyhow::{Result, bail, ensure};
 use clap::Args;
 
 use super::Usage;
-use crate::recording::side::Side;
-use crate::recording::{comparison, file};
-use crate::stdout;
+use crate::profile::side::Side;
+use crate::profile::{comparison, file};
+use crate::text::stdout;
 
 const MOST_RECORDINGS: usize = 64;
 

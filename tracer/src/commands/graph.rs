@@ -10,12 +10,12 @@ use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::stop::Stop;
-use crate::config::DEFAULT_STATE_DIR;
 use crate::graph::{Run, Runs, Target, Tracer};
 use crate::incident::{Incident, bare_function};
-use crate::store::Reader;
-use crate::units::{nanos, parse_duration, readable};
-use crate::{kernel, stdout, untrusted};
+use crate::kernel;
+use crate::store::{DEFAULT_STATE_DIR, Reader};
+use crate::text::units::{nanos, parse_duration, readable};
+use crate::text::{stdout, untrusted};
 
 const IDLE_PAUSE: Duration = Duration::from_millis(10);
 

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use crate::config::DEFAULT_STATE_DIR;
+use crate::store::DEFAULT_STATE_DIR;
 
 #[derive(Args)]
 pub struct Incidents {

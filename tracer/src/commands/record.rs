@@ -12,12 +12,13 @@ use clap::Args;
 use super::child::{Child, Ending};
 use super::stop::Stop;
 use crate::bpf::Recorder;
+use crate::config;
 use crate::kernel::{self, preemption, privileges};
-use crate::recording::sites::{Follower, MOST_NAMES};
-use crate::recording::{Recording, build, file, profile, settings};
+use crate::profile::sites::{Follower, MOST_NAMES};
+use crate::profile::{Recording, build, file, settings, summary};
 use crate::symbols::kallsyms::SymbolTable;
 use crate::symbols::kernel::KernelSymbols;
-use crate::{config, stdout, units, untrusted};
+use crate::text::{stdout, units, untrusted};
 
 #[derive(Args)]
 pub struct Record {
@@ -43,7 +44,7 @@ pub struct Record {
 impl Record {
     pub async fn run(self) -> Result<ExitCode> {
         if let Some(path) = &self.input {
-            stdout::write(profile::render(&file::read(path)?, self.top.into()))?;
+            stdout::write(summary::render(&file::read(path)?, self.top.into()))?;
             return Ok(ExitCode::SUCCESS);
         }
         self.child.refuse_a_bare_separator()?;
@@ -60,7 +61,7 @@ impl Record {
 
         // Neither failure may cost the other result.
         let saved = output.map(|output| output.save(&recording)).transpose();
-        let text = profile::render(&recording, self.top.into());
+        let text = summary::render(&recording, self.top.into());
         let printed = if stdout_is_taken {
             std::io::stderr().write_all(text.as_bytes()).context("cannot write to stderr")
         } else {

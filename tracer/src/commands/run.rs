@@ -8,13 +8,15 @@ use clap::Args;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::stop::Stop;
-use crate::config::{Config, DaemonFlags, Policy, WatchFlags};
+use crate::config::{Config, DaemonFlags, WatchFlags};
+use crate::daemon::sinks::output::{self, Destination};
+use crate::daemon::sinks::{self, Sink, journal};
+use crate::daemon::{Options, Recent, Watchdog, systemd};
 use crate::kernel::privileges;
-use crate::sinks::output::{self, Destination};
-use crate::sinks::{Sink, journal};
-use crate::units::readable;
-use crate::watchdog::{Options, Watchdog};
-use crate::{diagnostics, http, store, systemd, top};
+use crate::policy::Policy;
+use crate::text::diagnostics;
+use crate::text::units::readable;
+use crate::{store, web};
 
 #[derive(Args, Clone)]
 pub struct Run {
@@ -29,10 +31,10 @@ impl Run {
         let config = Config::load(&self.flags, &self.daemon)?;
         let mut stop = Stop::catch()?;
         let hangups = signal(SignalKind::hangup()).context("cannot catch SIGHUP")?;
-        let server = http::Server::bind(&config.web).await?;
+        let server = web::Server::bind(&config.web).await?;
         let (writer, store_trouble) = store::Writer::open(config.storage.clone())?;
-        let socket = http::Socket::bind(&config.storage.dir);
-        let recent = top::Recent::new();
+        let socket = web::Socket::bind(&config.storage.dir);
+        let recent = Recent::new();
         let options = Options {
             policy: config.policy.clone(),
             features: config.features,
@@ -113,7 +115,7 @@ fn watching(policy: &Policy) -> String {
 /// Under systemd, the journal takes the place of stdout.
 fn sinks(config: &Config, writer: store::Writer, recent: Sink) -> Result<Vec<Sink>> {
     let to_journal = diagnostics::is_journal(std::io::stdout());
-    let mut sinks = vec![store::sink(writer), recent];
+    let mut sinks = vec![sinks::store(writer), recent];
     if to_journal {
         sinks.push(journal::sink(config.format)?);
     }

@@ -9,12 +9,13 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::bpf::Features;
 use crate::config::{Config, DaemonFlags, WatchFlags};
-use crate::health::Dropped;
+use crate::daemon::health::Dropped;
+use crate::daemon::sinks::Sink;
+use crate::daemon::{Options, Watchdog};
 use crate::incident::{Incident, State, text};
-use crate::sinks::Sink;
-use crate::units::{nanos, readable};
-use crate::watchdog::{Options, Watchdog};
-use crate::{kernel, stdout};
+use crate::kernel;
+use crate::text::stdout;
+use crate::text::units::{nanos, readable};
 
 /// Long enough to pass the default limit with room to spare, here and in a running daemon.
 const STALL: Duration = Duration::from_millis(400);

@@ -8,8 +8,9 @@ use anyhow::Result;
 use clap::Args;
 
 use super::stop::Stop;
-use crate::config::DEFAULT_STATE_DIR;
-use crate::{stdout, top};
+use crate::store::DEFAULT_STATE_DIR;
+use crate::text::stdout;
+use crate::top;
 
 #[derive(Args)]
 pub struct Top {

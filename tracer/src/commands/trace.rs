@@ -11,11 +11,11 @@ use super::child::{Child, KSPAN_FAILED};
 use super::stop::Stop;
 use crate::bpf::Features;
 use crate::config::{Config, DaemonFlags, WatchFlags};
-use crate::health::Dropped;
+use crate::daemon::health::Dropped;
+use crate::daemon::sinks::output::{self, Destination};
+use crate::daemon::{Options, Status, Watchdog};
 use crate::incident::Severity;
-use crate::sinks::output::{self, Destination};
-use crate::units::{nanos, readable};
-use crate::watchdog::{Options, Status, Watchdog};
+use crate::text::units::{nanos, readable};
 
 const FAILED_ON_INCIDENT: u8 = 3;
 

@@ -1,17 +1,18 @@
 //! The configuration file.
 
-use std::io::Read;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 
-use super::value::OneOrMany;
-use super::{Format, Interval, ListenAddress, Rule, Syscalls, Watch};
-use crate::untrusted;
-
-const LARGEST_BYTES: u64 = 1 << 20;
+use super::Syscalls;
+use crate::incident::Format;
+use crate::policy::value::{Interval, OneOrMany};
+use crate::policy::{Rule, Watch};
+use crate::text::file::read_text;
+use crate::text::untrusted;
+use crate::web::ListenAddress;
 
 /// The keys are the flags' names, with underscores.
 #[derive(Debug, Default, Deserialize)]
@@ -28,7 +29,7 @@ pub struct File {
     pub cgroup: OneOrMany<String>,
     pub watch: OneOrMany<Watch>,
     pub syscalls: Option<Syscalls>,
-    #[serde(deserialize_with = "super::value::max_tasks")]
+    #[serde(deserialize_with = "super::max_tasks")]
     pub max_tasks: Option<u32>,
     pub sample_nohz_full: bool,
     pub state_dir: Option<PathBuf>,
@@ -90,41 +91,12 @@ fn advise(message: &str, line: &str) -> String {
     format!("{message}, in `{}`", &code[..code.floor_char_boundary(80)])
 }
 
-/// Reads a small file that a person wrote, in whatever way their editor saved it.
-pub fn read_text(path: &Path) -> Result<String> {
-    let read = || {
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)?.take(LARGEST_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= LARGEST_BYTES, "it is over the limit of 1 MiB");
-        decode(&bytes)
-    };
-    read().with_context(|| format!("cannot read {}", path.display()))
-}
-
-fn decode(bytes: &[u8]) -> Result<String> {
-    // A byte order mark selects UTF-16.
-    let (text, _, has_bad_bytes) = encoding_rs::UTF_8.decode(bytes);
-    let text = clean_up(&text);
-    // A comment in an old encoding does no harm, but a value would be misread.
-    let is_damaged = |line: &str| line.contains('\u{fffd}') && !line.trim_start().starts_with('#');
-    if has_bad_bytes && let Some(index) = text.lines().position(is_damaged) {
-        bail!("line {} is not UTF-8; save the file as UTF-8", index + 1);
-    }
-    Ok(text)
-}
-
-/// Undoes what editors and web pages do to plain text: a second byte order mark, DOS's mark for the
-/// end of a file, other line endings, and no-break spaces.
-pub fn clean_up(text: &str) -> String {
-    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\x1a');
-    text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::text::file::decode;
 
     fn error(text: &str) -> String {
         File::parse(text).unwrap_err().to_string()
@@ -182,22 +154,11 @@ mod tests {
         }
     }
 
-    #[test]
-    fn a_value_may_hold_the_replacement_character_but_not_a_bad_byte() {
-        assert!(decode("comm = 'a\u{fffd}'".as_bytes()).is_ok());
-        assert!(decode(b"\ncomm = 'caf\xe9'").unwrap_err().to_string().starts_with("line 2 "));
-    }
-
-    #[test]
-    fn an_endless_file_is_refused() {
-        assert!(format!("{:#}", read_text(Path::new("/dev/zero")).unwrap_err()).contains("1 MiB"));
-    }
-
     proptest! {
         #![proptest_config(crate::seeded(500))]
         #[test]
-        fn any_damage_gives_a_file_or_one_inert_line(at in 0..crate::config::DEFAULT_RULES.len(), junk: Vec<u8>) {
-            let mut bytes = crate::config::DEFAULT_RULES.as_bytes().to_vec();
+        fn any_damage_gives_a_file_or_one_inert_line(at in 0..crate::policy::DEFAULT_RULES.len(), junk: Vec<u8>) {
+            let mut bytes = crate::policy::DEFAULT_RULES.as_bytes().to_vec();
             bytes.splice(at..at, junk);
             if let Err(error) = decode(&bytes).and_then(|text| File::parse(&text)) {
                 prop_assert!(!error.to_string().contains(char::is_control));

@@ -6,7 +6,7 @@
 //!  1)  postgre-812   |   1.500 us    |  } /* unmap_vmas */
 //! ```
 
-use crate::symbols::UNRESOLVED;
+use crate::incident::UNRESOLVED;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Line<'a> {

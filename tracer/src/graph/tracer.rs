@@ -9,8 +9,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::functions::Traceable;
 use super::instance::{GRAPH_FUNCTION, Instance, entries, read};
-use crate::kernel::{self, tracefs::Tracefs};
-use crate::untrusted;
+use crate::kernel;
+use crate::kernel::tracefs::Tracefs;
+use crate::text::untrusted;
 
 const TRACER: &str = "function_graph";
 /// The ring buffers of all CPUs together.

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::fmt::{self, Display, Formatter};
 
-use crate::units::readable;
-use crate::untrusted;
+use crate::text::units::readable;
+use crate::text::untrusted;
 
 /// The time of a call that finds no room stays with its caller.
 const MOST_NODES: usize = 4096;

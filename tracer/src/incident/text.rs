@@ -5,8 +5,8 @@ use std::fmt::{self, Display, Formatter};
 use tracer_common::Kind;
 
 use super::{Incident, Severity, State, Trigger};
-use crate::symbols::UNRESOLVED;
-use crate::units::readable;
+use crate::incident::UNRESOLVED;
+use crate::text::units::readable;
 
 const MOST_FRAMES: usize = 24;
 

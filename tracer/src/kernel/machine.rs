@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use super::preemption::{self, UNKNOWN, Watcher};
-use crate::untrusted;
+use crate::text::untrusted;
 
 /// The letter of each bit of `kernel.tainted`, as an oops prints it.
 const TAINT_LETTERS: &str = "PFSRMBUDAWCIOELKXTNJ";

@@ -2,7 +2,7 @@
 
 use tracer_common::{CgroupPath, Comm};
 
-use crate::untrusted;
+use crate::text::untrusted;
 
 pub fn syscall(number: u64, compat: bool) -> String {
     const X32_BIT: u64 = 0x4000_0000;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tracer_common::Kind;
 
 use crate::incident::{Incident, Severity, State, Task, Trigger, timestamp};
-use crate::untrusted;
+use crate::text::untrusted;
 
 /// A quarter of the smallest store.
 pub const LONGEST_BYTES: usize = 256 << 10;

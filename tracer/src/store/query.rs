@@ -12,9 +12,9 @@ use tracer_common::Kind;
 use wildmatch::WildMatch;
 
 use super::line::Head;
-use crate::config::Filter;
 use crate::incident::{Incident, Severity, State, Task, Trigger, bare_function};
-use crate::units;
+use crate::policy::Filter;
+use crate::text::units;
 
 const DEFAULT_LIMIT: usize = 100;
 const LARGEST_LIMIT: usize = 1000;
@@ -157,7 +157,7 @@ pub struct Cursor {
 impl Cursor {
     pub(super) fn of(head: &Head) -> Self {
         let started_ms = head.started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-        Self { started_ms, id: crate::untrusted::text(head.id.as_bytes()) }
+        Self { started_ms, id: crate::text::untrusted::text(head.id.as_bytes()) }
     }
 }
 

@@ -6,10 +6,10 @@ use proptest::prelude::*;
 use tempfile::TempDir;
 
 use super::*;
-use crate::config::Storage;
 use crate::incident::Severity::{self, Lockup, Slow};
 use crate::incident::State::{self, Abandoned, Closed, Open};
 use crate::incident::{Incident, Stack};
+use crate::store::Storage;
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_AGE: Duration = Duration::from_secs(86400);

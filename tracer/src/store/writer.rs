@@ -12,8 +12,8 @@ use super::ages::{Ages, Uptime};
 use super::line;
 use super::lock::Lock;
 use super::segment::{self, Header, Segment};
-use crate::config::{DEFAULT_STATE_DIR, Storage};
 use crate::incident::{Incident, Severity};
+use crate::store::{DEFAULT_STATE_DIR, Storage};
 
 /// A segment holds about this part of the store's size or age, and is removed whole.
 const SEGMENTS: u32 = 16;

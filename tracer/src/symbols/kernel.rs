@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::kallsyms::SymbolTable;
 use super::{UNRESOLVED, call_site, own_frames};
 use crate::incident::Frame;
-use crate::untrusted;
+use crate::text::untrusted;
 
 const MAX_CACHED_ADDRESSES: usize = 8192;
 

@@ -16,7 +16,7 @@ use serde::Serialize;
 use super::{call_site, debug_files, module_layout};
 use crate::incident::{Incident, Stack, bare_function};
 use crate::kernel::{self, machine};
-use crate::untrusted;
+use crate::text::untrusted;
 
 /// A place in the source.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{UNRESOLVED, call_site, log_unreadable, table_limit, truncation};
 use crate::kernel::{self, privileges};
-use crate::untrusted;
+use crate::text::untrusted;
 
 /// What it takes to read the mappings and the files of other users' processes.
 pub const CAPABILITIES: [Capability; 3] = [

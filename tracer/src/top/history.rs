@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{HashSet, VecDeque};
 
-use super::snapshot::{Counters, MOST_INCIDENTS, Snapshot};
+use crate::daemon::snapshot::{Counters, MOST_INCIDENTS, Snapshot};
 use crate::incident::{Incident, State};
 
 /// Long enough for the figures to hold still while they are read.

@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 
 use super::history::History;
-use super::snapshot::MOST_INCIDENTS;
 use super::tables::{self, Order};
-use crate::client;
+use crate::daemon::snapshot::MOST_INCIDENTS;
+use crate::web::client;
 
 /// The daemon reads the figures of processes a little less often than once a second.
 const MEASURING_TIME: Duration = Duration::from_millis(1200);

@@ -13,7 +13,7 @@ use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 use super::history::History;
 use super::tables::{self, Order};
 use crate::incident::{Incident, Severity, State, text};
-use crate::table::Table;
+use crate::text::table::Table;
 
 /// A title, the headings and the six classes.
 const SCHEDULER_ROWS: u16 = 8;
@@ -290,7 +290,7 @@ mod tests {
     use ratatui::backend::TestBackend;
 
     use super::*;
-    use crate::top::Snapshot;
+    use crate::daemon::Snapshot;
 
     fn screen(count: u32) -> Screen {
         let numbered = |number| Incident { id: format!("id-{number}"), ..Incident::example() };

@@ -10,9 +10,9 @@ use tokio::sync::mpsc::{self, Sender};
 
 use super::history::History;
 use super::screen::Screen;
-use super::snapshot::{MOST_INCIDENTS, Snapshot};
-use crate::client;
+use crate::daemon::snapshot::{MOST_INCIDENTS, Snapshot};
 use crate::incident::Incident;
+use crate::web::client;
 
 const REFRESH: Duration = Duration::from_millis(500);
 /// A daemon that has been silent for this long is said to be.

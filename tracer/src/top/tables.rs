@@ -6,10 +6,10 @@ use std::time::SystemTime;
 use tracer_common::Histogram;
 
 use super::history::Gains;
-use super::snapshot::{Counters, Snapshot};
+use crate::daemon::snapshot::{Counters, Snapshot};
 use crate::incident::{Incident, Severity};
-use crate::table::{Column, Table};
-use crate::units::{readable, seconds};
+use crate::text::table::{Column, Table};
+use crate::text::units::{readable, seconds};
 
 const NOTHING: &str = "-";
 

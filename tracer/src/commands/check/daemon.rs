@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::time::Duration;
 
-use crate::client::{self, Forbidden};
-use crate::health::Finding;
+use crate::daemon::Snapshot;
+use crate::daemon::health::Finding;
 use crate::kernel::cpus;
-use crate::top::Snapshot;
-use crate::units::readable;
+use crate::text::units::readable;
+use crate::web::client::{self, Forbidden};
 
 /// Any virtual machine has short gaps. Above this share of CPU time, stalls can hide in them.
 const MOST_GAP_PERCENT: f64 = 5.0;

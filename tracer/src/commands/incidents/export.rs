@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use crate::commands::Usage;
-use crate::export::Format;
-use crate::stdout;
+use crate::store::export::Format;
 use crate::store::{Query, Reader};
 use crate::symbols::source::Sources;
+use crate::text::stdout;
 
 #[derive(Args)]
 #[command(mut_arg("limit", |limit| limit.help("Only the newest incidents, up to 1000 [default: all]")))]

@@ -7,12 +7,11 @@ use std::time::UNIX_EPOCH;
 use anyhow::Result;
 use clap::Args;
 
-use crate::config::Format;
-use crate::incident::Incident;
-use crate::sinks::output;
+use crate::daemon::sinks::output;
+use crate::incident::{Format, Incident};
 use crate::store::{Page, Query, Reader};
-use crate::table::{Column, Table};
-use crate::{stdout, units};
+use crate::text::table::{Column, Table};
+use crate::text::{stdout, units};
 
 const COLUMNS: [Column; 9] = [
     Column::text("ID"),

@@ -6,11 +6,11 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 
-use crate::export::{Recurrence, Report, stack_lines};
 use crate::incident::{Incident, text};
-use crate::stdout;
 use crate::store::Reader;
+use crate::store::export::{Recurrence, Report, stack_lines};
 use crate::symbols::source::Sources;
+use crate::text::stdout;
 
 #[derive(Args)]
 pub struct Show {

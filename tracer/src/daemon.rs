@@ -1,0 +1,239 @@
+//! The running watchdog: a line of threads from the ring buffer to the sinks.
+//!
+//! ```text
+//! reader -> assembly -> publisher -> each sink        upkeep
+//!              |
+//!           symbols
+//! ```
+//!
+//! Each hands on through a queue that never blocks, so a slow symbol look-up or a stuck disk
+//! delays nothing before it. Upkeep owns the BPF programs, and alone keeps the right to load them.
+
+mod assembly;
+mod decode;
+pub mod health;
+pub mod metrics;
+mod naming;
+mod publisher;
+mod queue;
+mod reader;
+pub mod sinks;
+pub mod snapshot;
+mod status;
+pub mod systemd;
+mod upkeep;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use caps::Capability;
+use crossbeam_channel::{Receiver, Sender};
+use tokio::sync::oneshot;
+use tracer_common::Stats;
+
+use self::naming::Naming;
+use self::sinks::Sink;
+pub use self::snapshot::{Recent, Snapshot};
+pub use self::status::Status;
+use self::upkeep::Chore;
+use crate::bpf::{Features, Probes};
+use crate::kernel::{descriptors, preemption, privileges, waiting};
+use crate::policy::Policy;
+use crate::symbols;
+
+/// How long a stuck thread can hold up shutdown.
+const PATIENCE_AT_STOP: Duration = Duration::from_secs(10);
+
+pub struct Options {
+    pub policy: Policy,
+    pub features: Features,
+    pub sinks: Vec<Sink>,
+    /// Whether repeats of one culprit are folded.
+    pub fold: bool,
+}
+
+pub struct Watchdog {
+    pub status: Arc<Status>,
+    stop_reader: std::io::PipeWriter,
+    chores: Sender<Chore>,
+    /// One for each sink.
+    hangups: Vec<Sender<()>>,
+    /// The threads from the reader to the sinks.
+    pipeline: Threads,
+    upkeep: Threads,
+}
+
+/// The outcome of attaching the hooks, which is still to come.
+pub struct Attaching(oneshot::Receiver<Result<()>>);
+
+impl Attaching {
+    pub async fn finish(self) -> Result<()> {
+        self.0.await?
+    }
+}
+
+/// Starts threads, and knows when all of them have ended.
+struct Threads {
+    alive: Sender<()>,
+    ended: Receiver<()>,
+}
+
+impl Threads {
+    fn new() -> Self {
+        let (alive, ended) = crossbeam_channel::bounded(0);
+        Self { alive, ended }
+    }
+
+    /// The thread keeps only `capabilities`.
+    fn spawn(
+        &self,
+        name: &str,
+        capabilities: &'static [Capability],
+        body: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        self.spawn_privileged(name, move || {
+            privileges::keep_only(capabilities);
+            body();
+        })
+    }
+
+    fn spawn_privileged(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+        let alive = self.alive.clone();
+        let run = move || {
+            // A watchdog that has lost a stage would go on looking healthy.
+            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err() {
+                std::process::abort();
+            }
+            drop(alive);
+        };
+        std::thread::Builder::new()
+            .name(format!("kspan-{name}"))
+            .spawn(run)
+            .map(drop)
+            .context("cannot start a thread")
+    }
+
+    /// Waits for the threads, and says whether they ended. It gives up at the first multiple of
+    /// [`PATIENCE_AT_STOP`] at which `has_excuse` is false.
+    fn join(self, has_excuse: impl Fn() -> bool) -> bool {
+        drop(self.alive);
+        while self.ended.recv_timeout(PATIENCE_AT_STOP).is_err_and(|error| error.is_timeout()) {
+            if !has_excuse() {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+impl Watchdog {
+    /// Returns once the hooks are attached. It must not be called from async code.
+    pub fn start(options: Options) -> Result<Self> {
+        let (watchdog, attaching) = Self::launch(options)?;
+        attaching.0.blocking_recv()??;
+        Ok(watchdog)
+    }
+
+    /// Returns before the hooks are attached. Each reports from the moment at which it is.
+    pub fn launch(Options { policy, features, sinks, fold }: Options) -> Result<(Self, Attaching)> {
+        descriptors::make_room();
+        let mut models = preemption::Watcher::new();
+        let preemption = models.read();
+        let (probes, ring, tables) =
+            Probes::load(policy.resolution(), features, &policy.watches, &preemption)?;
+        let (loader, hidden_symbols) = naming::Loader::read();
+        let fault_entries = loader.table.fault_entries(probes.traits.layout.entry_below_regs != 0);
+        probes.shared.set_fault_entries(&fault_entries);
+        let access = health::Access::probe(hidden_symbols, !fault_entries.is_empty());
+        let status = Arc::new(Status::new(&probes, policy, features, preemption));
+
+        let pipeline = Threads::new();
+        let (stopped, stop_reader) =
+            std::io::pipe().context("cannot make a pipe; raise the limit on open files")?;
+        let (chores, chores_to_do) = crossbeam_channel::unbounded();
+        let (records, unassembled) = queue::bounded(2048);
+        let (reports, unpublished) = queue::bounded(4096);
+        let mut outlets = Vec::new();
+        let mut hangups = Vec::new();
+        for sink in sinks {
+            let (queue, unwritten) = queue::bounded(512);
+            outlets.push((sink.loss, queue));
+            let (hangup, hung_up) = crossbeam_channel::bounded(1);
+            hangups.push(hangup);
+            let status = status.clone();
+            pipeline.spawn("sink", &[], move || {
+                publisher::drain(sink, &unwritten, &hung_up, &status)
+            })?;
+        }
+        let shared = status.clone();
+        pipeline.spawn("publish", &symbols::user::CAPABILITIES, move || {
+            publisher::run(&unpublished, &outlets, fold, &shared)
+        })?;
+
+        let (symbol_requests, requested) = crossbeam_channel::unbounded();
+        let (answers, symbol_tables) = crossbeam_channel::unbounded();
+        let naming = Naming::new(loader.table.clone(), symbol_requests.clone(), Instant::now());
+        let shared = status.clone();
+        // Nothing waits for this thread at the end, since it may be stuck and has nothing to finish.
+        Threads::new().spawn("symbols", &[Capability::CAP_SYSLOG], move || {
+            loader.run(&requested, &answers, &shared)
+        })?;
+        let shared = status.clone();
+        let suspects = chores.clone();
+        pipeline.spawn("assemble", &[], move || {
+            assembly::run(&unassembled, &reports, naming, &symbol_tables, &suspects, &shared)
+        })?;
+        let shared = status.clone();
+        pipeline.spawn("read", &[], move || reader::run(ring, &stopped, &records, &shared))?;
+
+        let (attached, attaching) = oneshot::channel();
+        let work = upkeep::Upkeep { probes, tables, models, access, status: status.clone() };
+        let upkeep = Threads::new();
+        upkeep.spawn_privileged("upkeep", move || {
+            work.run(attached, symbol_requests, &chores_to_do)
+        })?;
+        Ok((Self { status, stop_reader, chores, hangups, pipeline, upkeep }, Attaching(attaching)))
+    }
+
+    /// Logs whatever is degraded.
+    pub fn warn_of_blind_spots(&self) {
+        for finding in self.status.findings.lock().clone().iter().filter(|each| each.degraded) {
+            log::warn!("{}: {}", finding.subject, finding.detail);
+        }
+    }
+
+    /// Changes the limits, rules and filters. No hook comes off, and open incidents go on.
+    pub fn reload(&self, policy: Policy) {
+        *self.status.policy.lock() = Arc::new(policy);
+        // Upkeep runs until it is told to detach.
+        let _ = self.chores.send(Chore::Round);
+    }
+
+    /// Lets each sink see to its file, which may have been rotated.
+    pub fn hang_up(&self) {
+        for hangup in &self.hangups {
+            // A sink whose channel is full has been told already.
+            let _ = hangup.try_send(());
+        }
+    }
+
+    /// Writes what is still queued, marks open incidents as abandoned, and detaches. Returns the
+    /// kernel's counters as they stood before that.
+    pub fn stop(self) -> Stats {
+        let Self { status, stop_reader, chores, hangups: _hangups, pipeline, upkeep } = self;
+        let stats = status.shared.stats();
+        drop(stop_reader);
+        if !pipeline.join(|| false) {
+            status.drops.add(health::Dropped::Output, 1);
+            log::warn!("an output is stuck, so the last records were not written");
+        }
+        // Only now, because hooks come off one by one, and what the rest record meanwhile is nonsense.
+        if let Some(wait) = waiting::overdue() {
+            log::info!("kspan will stop, but is still {wait}");
+        }
+        let _ = chores.send(Chore::Detach);
+        upkeep.join(|| waiting::overdue().is_some());
+        stats
+    }
+}

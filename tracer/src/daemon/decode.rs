@@ -1,0 +1,196 @@
+//! From the BPF programs' numbers and addresses to an [`Observation`].
+
+use std::ops::Range;
+
+use tracer_common::{
+    Event, Kind, NAME_INTERRUPT, NAME_SIGNAL, Origin, Record, SamplerClock, Stretch, Times,
+};
+
+use super::Status;
+use crate::bpf::Shared;
+use crate::detect::{Observation, SpanKey, Storm};
+use crate::incident::{Frame, Task};
+use crate::kernel::names;
+use crate::symbols::kernel::KernelSymbols;
+use crate::symbols::own_frames;
+
+/// A span's name, and for an interrupt that cannot be sampled, its handler.
+fn name(
+    origin: &Origin,
+    compat: bool,
+    comm: &str,
+    symbols: &mut KernelSymbols,
+) -> (String, Option<String>) {
+    let mut function = |address| symbols.frame(address).function.to_string();
+    let name = match (origin.kind, origin.name) {
+        (Kind::Return, NAME_SIGNAL) => "signal".into(),
+        (Kind::Return, NAME_INTERRUPT) => "interrupt".into(),
+        (Kind::Syscall | Kind::Return, number) => names::syscall(number, compat),
+        (Kind::Hardirq, vector @ ..=0xff) => names::vector(vector),
+        (Kind::Hardirq | Kind::Work, address) => function(address),
+        (Kind::Softirq, vector) => names::softirq(vector).into(),
+        (Kind::Kthread, _) => names::thread_family(comm),
+        (Kind::Fault, _) => "page_fault".into(),
+    };
+    let handler = (origin.kind == Kind::Hardirq)
+        .then(|| if origin.detail == 0 { name.clone() } else { function(origin.detail) });
+    (name, handler)
+}
+
+pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> Observation {
+    let span = &record.span;
+    let task = Task {
+        pid: record.pid,
+        tid: record.tid,
+        comm: names::comm(record.comm),
+        process: names::comm(record.process),
+        cgroup: names::cgroup(&record.cgroup),
+    };
+    let mut stack =
+        symbols.stack(record.kernel_stack.get(..record.kernel_depth.into()).unwrap_or_default());
+    if span.under_interrupt {
+        own_frames::drop_interrupt(&mut stack);
+    }
+    let (name, mut handler) = name(&span.origin, record.compat, &task.comm, symbols);
+    if record.event == Event::Function {
+        handler =
+            status.watched().get(span.origin.detail as usize).map(|watch| watch.frame.clone());
+        // Whether a function is on the stack of its own exit hook depends on the architecture.
+        let leaf = stack.first().map(|leaf| &*leaf.function);
+        if let Some(function) = handler.as_deref().filter(|function| Some(*function) != leaf) {
+            stack.insert(0, Frame { function: function.into(), offset: 0 });
+        }
+    }
+    let unsampled_ns = span.times.current.unsampled_ns;
+    Observation {
+        key: SpanKey {
+            started_ns: span.started_ns,
+            first_cpu: span.first_cpu,
+            kind: span.origin.kind,
+        },
+        event: record.event,
+        name,
+        handler,
+        task,
+        cpu: record.cpu,
+        times: span.times,
+        estimated: span.origin.estimated,
+        rests_on_samples: span.rests_on_samples(),
+        needs_exit_hook: span.needs_exit_hook(),
+        vcpu: span.origin.vcpu,
+        all_cpus_stalled: unsampled_ns > 0
+            && all_others_stalled(
+                &status.shared,
+                record.cpu,
+                span.settled_ns.saturating_sub(unsampled_ns)..span.settled_ns,
+            ),
+        stack,
+        user_addresses: record
+            .user_stack
+            .get(..record.user_depth.into())
+            .unwrap_or_default()
+            .to_vec(),
+    }
+}
+
+/// Whether there are other sampled CPUs, and the samplers of all missed the same time.
+fn all_others_stalled(shared: &Shared, cpu: u32, during_ns: Range<u64>) -> bool {
+    let clocks =
+        (0..shared.slots).filter(|&other| other != cpu).map(|other| shared.sampler_clock(other));
+    let mut sampled = clocks.filter(|clock| clock.is_running()).peekable();
+    sampled.peek().is_some() && sampled.all(|clock| missed_most_of(&clock, &during_ns))
+}
+
+fn missed_most_of(clock: &SamplerClock, during_ns: &Range<u64>) -> bool {
+    let overlap_ns = |from_ns: u64, to_ns: u64| {
+        to_ns.min(during_ns.end).saturating_sub(from_ns.max(during_ns.start))
+    };
+    let missed_ns =
+        overlap_ns(clock.gap_from_ns, clock.gap_to_ns).max(overlap_ns(clock.last_ns, u64::MAX));
+    let most_ns = (during_ns.end - during_ns.start) / 3 * 2;
+    // A later pause has taken the place of whatever was known, and doubt must blame nobody.
+    let is_forgotten = clock.gap_from_ns >= during_ns.end
+        && clock.gap_to_ns.saturating_sub(clock.gap_from_ns) > most_ns / 2;
+    missed_ns > most_ns || is_forgotten
+}
+
+/// A storm as if it were one long span of its heaviest handler.
+pub fn storm(storm: &Storm, symbols: &mut KernelSymbols) -> Observation {
+    let origin = Origin { detail: storm.callback, ..Origin::new(storm.kind, storm.name) };
+    let (name, handler) = name(&origin, false, "", symbols);
+    let busy = Stretch { kernel_ns: storm.busy_ns, unsampled_ns: 0 };
+    Observation {
+        key: SpanKey { started_ns: storm.started_ns, first_cpu: storm.cpu, kind: storm.kind },
+        event: Event::Sample,
+        handler: handler.or_else(|| Some(name.clone())),
+        name,
+        task: Task::default(),
+        cpu: storm.cpu,
+        times: Times {
+            current: busy,
+            total: busy,
+            interrupted_ns: storm.wall_ns - storm.busy_ns,
+            ..Times::default()
+        },
+        estimated: true,
+        rests_on_samples: false,
+        needs_exit_hook: false,
+        vcpu: false,
+        all_cpus_stalled: false,
+        stack: Vec::new(),
+        user_addresses: Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use tracer_common::CgroupPath;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(1000))]
+        #[test]
+        fn any_fields_of_a_record_give_inert_text_and_no_address(
+            kind in prop::sample::select(&Kind::ALL[..]),
+            number in prop_oneof![0..600u64, any::<u64>(), Just(NAME_SIGNAL), Just(NAME_INTERRUPT)],
+            (detail, compat, comm) in any::<(u64, bool, [u64; 2])>(),
+            (length, whole, bytes) in (0..600u32, 0..2u32, any::<[u8; 32]>()),
+        ) {
+            let mut symbols = KernelSymbols::new(Default::default());
+            let origin = Origin { detail, ..Origin::new(kind, number) };
+            let (name, handler) = name(&origin, compat, &names::comm(comm), &mut symbols);
+            let path = CgroupPath { length, whole, names: std::array::from_fn(|at| bytes[at % 32]) };
+            prop_assert_eq!(handler.is_some(), kind == Kind::Hardirq);
+            if matches!(kind, Kind::Work | Kind::Hardirq) && number > 0xff {
+                prop_assert_eq!(&name, crate::incident::UNRESOLVED);
+            }
+            for text in [Some(name), handler, names::cgroup(&path)].into_iter().flatten() {
+                prop_assert!(!text.contains(char::is_control), "{:?}", text);
+            }
+        }
+    }
+
+    #[test]
+    fn a_short_gap_on_another_cpu_is_no_pause_of_the_machine() {
+        let stalled = |gap_from_ns, gap_to_ns, last_ns| {
+            let mut clock = SamplerClock::default();
+            (clock.gap_from_ns, clock.gap_to_ns, clock.last_ns) = (gap_from_ns, gap_to_ns, last_ns);
+            missed_most_of(&clock, &(1000..2000))
+        };
+        assert!(stalled(990, 2010, 2010) && stalled(0, 0, 990));
+        assert!(!stalled(1450, 1550, 2010) && !stalled(0, 0, 1990));
+    }
+
+    #[test]
+    fn a_pause_is_still_known_after_jitter_or_another_pause() {
+        let mut clock = SamplerClock::default();
+        for (from_ns, to_ns) in [(990, 2010), (2100, 2150), (3000, 4000)] {
+            clock.last_ns = from_ns;
+            clock.note_gap_until(to_ns);
+            clock.last_ns = to_ns;
+            assert!(missed_most_of(&clock, &(1000..2000)), "after {from_ns}");
+        }
+    }
+}

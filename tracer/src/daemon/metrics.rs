@@ -1,0 +1,178 @@
+//! The Prometheus metrics. The kernel's counters are read when they are scraped.
+
+mod family;
+mod incidents;
+mod longest;
+mod usage;
+
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+use prometheus::TextEncoder;
+use strum::IntoEnumIterator;
+use tracer_common::{After, Class, Context, Kind, Request, Stats, SwitchReason};
+
+use self::family::Families;
+pub use self::incidents::{IncidentMetrics, Now};
+pub use self::longest::Longest;
+pub use self::usage::{UsageMetrics, process_label};
+use crate::daemon::Status;
+use crate::daemon::health::Thread;
+use crate::kernel;
+use crate::text::units::seconds;
+
+/// Everything, in the text format.
+pub fn render(status: &Status) -> Result<String> {
+    let stats = status.shared.stats();
+    let mut families = Families::default();
+    spans(&mut families, status, &stats);
+    functions(&mut families, status, &stats);
+    status.incidents.lock().export(&mut families, Now::read());
+    scheduler(&mut families, status, &stats);
+    status.usage.lock().export(&mut families);
+    health(&mut families, status, &stats);
+    Ok(TextEncoder::new().encode_to_string(&families.finish())?)
+}
+
+fn spans(families: &mut Families, status: &Status, stats: &Stats) {
+    let mut family = families.histogram(
+        "kspan_span_seconds",
+        "Kernel time of each span whose start and end were both seen.",
+    );
+    for kind in Kind::ALL.into_iter().filter(|kind| !matches!(kind, Kind::Fault | Kind::Return)) {
+        family.observed(&[("kind", kind.label())], &stats.spans[kind as usize]);
+    }
+    let longest_ns =
+        status.longest.lock().update(kernel::now_ns(), status.shared.take_longest_ns());
+    let mut family = families.gauge(
+        "kspan_longest_span_seconds",
+        "Longest kernel time in the last 60 seconds, open spans included.",
+    );
+    for kind in Kind::ALL {
+        family.value(&[("kind", kind.label())], seconds(longest_ns[kind as usize]));
+    }
+    let limits = status.policy.lock().limits;
+    let mut family =
+        families.gauge("kspan_limit_seconds", "The limits in force where no rule applies.");
+    for (limit, ns) in [
+        ("max_kernel_time", limits.max_kernel_ns),
+        ("lockup_time", limits.lockup_ns),
+        ("max_total_time", limits.max_total_ns),
+    ] {
+        family.value(&[("limit", limit)], seconds(ns));
+    }
+}
+
+fn functions(families: &mut Families, status: &Status, stats: &Stats) {
+    let calls =
+        || status.watched().iter().map(|watch| watch.function.as_str()).zip(&stats.functions);
+    let mut family = families
+        .histogram("kspan_function_seconds", "On-CPU time of each call of a watched function.");
+    for (function, calls) in calls() {
+        family.observed(&[("function", function)], &calls.times);
+    }
+    let mut family = families.counter(
+        "kspan_function_over_limit_total",
+        "Calls of a watched function past its limit, with or without an incident.",
+    );
+    for (function, calls) in calls() {
+        family.value(&[("function", function)], calls.over_limit as f64);
+    }
+}
+
+fn scheduler(families: &mut Families, status: &Status, stats: &Stats) {
+    let mut family = families
+        .histogram("kspan_runqueue_latency_seconds", "Time from becoming runnable to running.");
+    for class in Class::ALL {
+        for after in After::ALL {
+            family.observed(
+                &[("class", class.label()), ("after", after.label())],
+                &stats.runqueue[class as usize][after as usize],
+            );
+        }
+    }
+    let mut family =
+        families.counter("kspan_context_switches_total", "Times that a task left its CPU.");
+    for reason in SwitchReason::ALL {
+        family.value(&[("reason", reason.label())], stats.switches[reason as usize] as f64);
+    }
+    let mut family =
+        families.counter("kspan_preemptions_total", "Preemptions, by what they interrupted.");
+    for context in Context::ALL {
+        family.value(&[("context", context.label())], stats.preemptions[context as usize] as f64);
+    }
+    let mut family = families.histogram(
+        "kspan_resched_delay_seconds",
+        "Time from a reschedule request until the scheduler runs.",
+    );
+    for request in Request::ALL {
+        family.observed(&[("request", request.label())], &stats.resched[request as usize]);
+    }
+    families
+        .histogram(
+            "kspan_workqueue_latency_seconds",
+            "Time from queueing a work item to its start.",
+        )
+        .observed(&[], &stats.workqueue);
+    let now = status.preemption.lock().clone();
+    families
+        .gauge(
+            "kspan_preempt_model_info",
+            "The preemption model, where it was read from, and the tick.",
+        )
+        .value(
+            &[
+                ("model", &now.model),
+                ("source", &now.source),
+                ("hz", &now.hz),
+                ("hrtick", &now.hrtick),
+            ],
+            1.0,
+        );
+}
+
+fn health(families: &mut Families, status: &Status, stats: &Stats) {
+    let mut family =
+        families.gauge("kspan_hook_attached", "Whether a family of hooks is attached.");
+    for (hook, &attached) in status.hooks.lock().iter() {
+        family.value(&[("hook", hook)], u8::from(attached).into());
+    }
+    let mut family = families.gauge(
+        "kspan_thread_stuck",
+        "1 if one of kspan's threads has made no progress for 10 seconds.",
+    );
+    for thread in Thread::iter() {
+        family.value(
+            &[("thread", thread.label())],
+            u8::from(status.heartbeats.is_stuck(thread)).into(),
+        );
+    }
+    let mut family = families
+        .counter("kspan_lost_events_total", "Events that kspan could not measure or deliver.");
+    for (reason, count) in status.lost_events(stats) {
+        family.value(&[("reason", reason)], count as f64);
+    }
+    families
+        .counter(
+            "kspan_sampler_gap_seconds_total",
+            "CPU time in which the sampler was due and could not run.",
+        )
+        .value(&[], seconds(stats.sampler_gap_ns));
+    if status.features.syscalls_on_demand {
+        families
+            .counter(
+                "kspan_syscall_probes_total",
+                "Times that syscalls were hooked to confirm a suspect.",
+            )
+            .value(&[], status.syscall_probes.load(Ordering::Relaxed) as f64);
+    }
+    families
+        .gauge(
+            "kspan_config_last_reload_successful",
+            "0 if the last reload was refused, so that the old settings are in force.",
+        )
+        .value(&[], u8::from(!status.last_reload_failed.load(Ordering::Relaxed)).into());
+    families
+        .gauge("kspan_build_info", "The version of kspan.")
+        .value(&[("version", env!("CARGO_PKG_VERSION"))], 1.0);
+}

@@ -1,0 +1,268 @@
+//! The metrics of incidents. They count every one, whatever storm control folds.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, SystemTime};
+
+use clap::ValueEnum;
+use tracer_common::Kind;
+
+use super::Families;
+use crate::incident::{Incident, Severity, State, Trigger};
+use crate::text::units::seconds;
+
+const MOST_LAST_SERIES: usize = 50;
+/// With one `other` for each kind, this makes 200.
+const MOST_CULPRIT_SERIES: usize = 200 - Kind::COUNT;
+/// A culprit that has been quiet this long gives its series to a new one that needs it.
+const CULPRIT_EXPIRY: Duration = Duration::from_secs(3600);
+/// An open incident's time goes to its culprit only from here on, when that has settled.
+const SETTLED_NS: u64 = 5_000_000_000;
+
+/// A moment by both clocks. The wall clock can be wrong, so it is only shown, and decides nothing.
+#[derive(Clone, Copy)]
+pub struct Now {
+    wall: SystemTime,
+    uptime: Duration,
+}
+
+impl Now {
+    pub fn read() -> Self {
+        Self { wall: SystemTime::now(), uptime: crate::kernel::uptime() }
+    }
+}
+
+#[derive(Default)]
+pub struct IncidentMetrics {
+    totals: HashMap<(Kind, Severity, Trigger), u64>,
+    last: BTreeMap<(Kind, Severity, String), Now>,
+    /// Kernel time by kind, name and culprit, and the uptime at which it last grew.
+    culprits: BTreeMap<(Kind, String, String), (u64, Duration)>,
+    other_culprits_ns: [u64; Kind::COUNT],
+    open: HashMap<String, Open>,
+}
+
+struct Open {
+    kind: Kind,
+    severity: Severity,
+    charged_ns: u64,
+}
+
+fn can_occur(kind: Kind, severity: Severity, trigger: Trigger) -> bool {
+    match trigger {
+        Trigger::KernelTime => kind != Kind::Hardirq,
+        _ if severity == Severity::Lockup => false,
+        Trigger::TotalTime => matches!(kind, Kind::Syscall | Kind::Work),
+        Trigger::IrqStorm => matches!(kind, Kind::Hardirq | Kind::Softirq),
+        Trigger::NoTicks | Trigger::Function => true,
+    }
+}
+
+impl IncidentMetrics {
+    /// Counts one record. `reached` says that it is the incident's first at its severity.
+    pub fn count(&mut self, incident: &Incident, reached: bool, now: Now) {
+        let Incident { kind, severity, .. } = *incident;
+        if reached {
+            *self.totals.entry((kind, severity, incident.trigger)).or_default() += 1;
+            self.last.insert((kind, severity, incident.culprit_label().into()), now);
+            if self.last.len() > MOST_LAST_SERIES
+                && let Some((oldest, _)) =
+                    self.last.iter().min_by_key(|((_, severity, _), at)| (*severity, at.uptime))
+            {
+                self.last.remove(&oldest.clone());
+            }
+        }
+        let charged_ns = self.open.remove(&incident.id).map_or(0, |open| open.charged_ns);
+        if incident.state == State::Open {
+            self.open.insert(incident.id.clone(), Open { kind, severity, charged_ns });
+        } else {
+            self.charge(incident, charged_ns, now);
+        }
+    }
+
+    /// Keeps up with the incidents that are open, so that one that never ends is counted too.
+    pub fn follow(&mut self, open: &[Incident], now: Now) {
+        for incident in open.iter().filter(|incident| incident.total_kernel_ns >= SETTLED_NS) {
+            if let Some(known) = self.open.get_mut(&incident.id) {
+                let charged_ns = known.charged_ns;
+                known.charged_ns = charged_ns.max(incident.judged_ns());
+                self.charge(incident, charged_ns, now);
+            }
+        }
+    }
+
+    fn charge(&mut self, incident: &Incident, charged_ns: u64, now: Now) {
+        let now = now.uptime;
+        let key = (incident.kind, incident.name.clone(), incident.culprit_label().to_owned());
+        let has_room = |culprits: &BTreeMap<_, _>| {
+            culprits.len() < MOST_CULPRIT_SERIES || culprits.contains_key(&key)
+        };
+        if !has_room(&self.culprits) {
+            self.culprits.retain(|_, (_, at)| now.saturating_sub(*at) < CULPRIT_EXPIRY);
+        }
+        let new_ns = incident.judged_ns().saturating_sub(charged_ns);
+        if has_room(&self.culprits) {
+            let (ns, at) = self.culprits.entry(key).or_insert((0, now));
+            (*ns, *at) = (*ns + new_ns, now);
+        } else {
+            self.other_culprits_ns[incident.kind as usize] += new_ns;
+        }
+    }
+
+    /// How many incidents have reached a severity.
+    pub fn reached(&self, severity: Severity) -> u64 {
+        self.totals
+            .iter()
+            .filter(|((_, found, _), _)| *found == severity)
+            .map(|(_, count)| count)
+            .sum()
+    }
+
+    /// The culprits with the most kernel time: kind, name, culprit and nanoseconds.
+    pub fn top_culprits(&self, most: usize) -> Vec<(Kind, String, String, u64)> {
+        let mut all: Vec<_> = self
+            .culprits
+            .iter()
+            .map(|((kind, name, culprit), (ns, _))| (*kind, name.clone(), culprit.clone(), *ns))
+            .collect();
+        all.sort_by_key(|(.., ns)| std::cmp::Reverse(*ns));
+        all.truncate(most);
+        all
+    }
+
+    pub fn export(&self, families: &mut Families, now: Now) {
+        let pairs = || {
+            Kind::ALL
+                .into_iter()
+                .flat_map(|kind| [(kind, Severity::Slow), (kind, Severity::Lockup)])
+        };
+        let mut family = families.counter(
+            "kspan_incidents_total",
+            "Incidents, counted once for each severity that they reach.",
+        );
+        for (kind, severity) in pairs() {
+            for &trigger in Trigger::value_variants()
+                .iter()
+                .filter(|&&trigger| can_occur(kind, severity, trigger))
+            {
+                let count = self.totals.get(&(kind, severity, trigger)).copied().unwrap_or(0);
+                family.value(
+                    &[
+                        ("kind", kind.label()),
+                        ("severity", severity.label()),
+                        ("trigger", trigger.label()),
+                    ],
+                    count as f64,
+                );
+            }
+        }
+        let mut family = families.gauge("kspan_open_incidents", "Incidents that have not ended.");
+        for (kind, severity) in pairs() {
+            let count = self
+                .open
+                .values()
+                .filter(|open| (open.kind, open.severity) == (kind, severity))
+                .count();
+            family.value(&[("kind", kind.label()), ("severity", severity.label())], count as f64);
+        }
+        let mut family = families.gauge(
+            "kspan_last_incident_timestamp_seconds",
+            "When an incident with this culprit last reached this severity.",
+        );
+        for ((kind, severity, culprit), at) in &self.last {
+            let at =
+                at.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+            family.value(
+                &[("kind", kind.label()), ("severity", severity.label()), ("culprit", culprit)],
+                at,
+            );
+        }
+        let mut family = families.gauge(
+            "kspan_last_incident_age_seconds",
+            "How long ago that was, by a clock that cannot be set.",
+        );
+        for ((kind, severity, culprit), at) in &self.last {
+            family.value(
+                &[("kind", kind.label()), ("severity", severity.label()), ("culprit", culprit)],
+                now.uptime.saturating_sub(at.uptime).as_secs_f64(),
+            );
+        }
+        let mut family = families
+            .counter("kspan_culprit_seconds_total", "Kernel time of incidents, by culprit.");
+        for ((kind, name, culprit), (ns, _)) in &self.culprits {
+            family.value(
+                &[("kind", kind.label()), ("name", name), ("culprit", culprit)],
+                seconds(*ns),
+            );
+        }
+        for kind in Kind::ALL {
+            family.value(
+                &[("kind", kind.label()), ("name", "other"), ("culprit", "other")],
+                seconds(self.other_culprits_ns[kind as usize]),
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::daemon::metrics::family::text;
+
+    #[test]
+    fn an_incident_is_counted_once_for_each_severity_and_its_time_once() {
+        let (mut metrics, now) = (IncidentMetrics::default(), Now::read());
+        let at = |state, severity, ns| Incident {
+            state,
+            severity,
+            kernel_ns: ns,
+            total_kernel_ns: ns,
+            ..Incident::example()
+        };
+        metrics.count(&at(State::Open, Severity::Slow, 100_000_000), true, now);
+        metrics.follow(&[at(State::Open, Severity::Slow, 9_000_000_000)], now);
+        metrics.count(&at(State::Open, Severity::Lockup, 20_000_000_000), true, now);
+        let open = text(|families| metrics.export(families, now));
+        assert!(open.contains("kspan_open_incidents{kind=\"syscall\",severity=\"lockup\"} 1\n"));
+        assert!(open.contains("kspan_open_incidents{kind=\"syscall\",severity=\"slow\"} 0\n"));
+        assert!(open.contains("culprit=\"unmap_vmas\"} 9\n"));
+        metrics.count(&at(State::Closed, Severity::Lockup, 25_000_000_000), false, now);
+        assert!(
+            text(|families| metrics.export(families, now)).contains("culprit=\"unmap_vmas\"} 25\n")
+        );
+        assert_eq!(
+            [Severity::Slow, Severity::Lockup].map(|severity| metrics.reached(severity)),
+            [1, 1]
+        );
+    }
+
+    #[test]
+    fn a_flood_of_culprits_is_capped_and_leaves_the_lockups_series() {
+        let (mut metrics, now) = (IncidentMetrics::default(), Now::read());
+        metrics.count(
+            &Incident { severity: Severity::Lockup, ..Incident::example() },
+            true,
+            Now { uptime: now.uptime - Duration::from_secs(9), ..now },
+        );
+        for number in 0..1000 {
+            metrics.count(
+                &Incident {
+                    culprit: Some(format!("f{number}")),
+                    kernel_ns: 1_000_000_000,
+                    ..Incident::example()
+                },
+                true,
+                now,
+            );
+        }
+        let text = text(|families| metrics.export(families, now));
+        let series = |name: &str| text.lines().filter(|line| line.starts_with(name)).count();
+        assert_eq!(
+            (series("kspan_last_incident_timestamp"), series("kspan_culprit_seconds")),
+            (50, 200)
+        );
+        assert!(text.contains(
+            "age_seconds{kind=\"syscall\",severity=\"lockup\",culprit=\"unmap_vmas\"} 9\n"
+        ));
+        assert!(text.contains("{kind=\"syscall\",name=\"other\",culprit=\"other\"} 808\n"));
+    }
+}

@@ -1,0 +1,81 @@
+//! Scheduler usage by process name and by cgroup, under a bounded set of labels.
+
+mod label;
+mod ranking;
+
+use tracer_common::{Context, Stats, Usage};
+
+pub use self::label::process as process_label;
+use self::ranking::Ranking;
+use super::Families;
+use crate::bpf::Features;
+use crate::text::units::seconds;
+
+pub struct UsageMetrics {
+    pub comms: Option<Ranking>,
+    cgroups: Option<Ranking>,
+    /// When the tables were last read.
+    pub read_ns: u64,
+}
+
+impl UsageMetrics {
+    pub fn new(features: Features) -> Self {
+        Self {
+            comms: features.by_comm.then(Ranking::default),
+            cgroups: features.by_cgroup.then(Ranking::default),
+            read_ns: 0,
+        }
+    }
+
+    /// Adds what each name and each cgroup has gained since the last call.
+    pub fn add(
+        &mut self,
+        now_ns: u64,
+        comms: Vec<(String, Usage)>,
+        cgroups: Vec<(Option<String>, Usage)>,
+        stats: &Stats,
+    ) {
+        self.read_ns = now_ns;
+        if let Some(ranking) = &mut self.comms {
+            ranking.add(
+                now_ns,
+                comms.into_iter().map(|(comm, gain)| (Some(label::process(&comm)), gain)),
+                stats.other_comms,
+            );
+        }
+        if let Some(ranking) = &mut self.cgroups {
+            let labelled =
+                cgroups.into_iter().map(|(path, gain)| (path.as_deref().map(label::cgroup), gain));
+            ranking.add(now_ns, labelled, stats.other_cgroups);
+        }
+    }
+
+    pub fn export(&self, families: &mut Families) {
+        for (by, what, ranking) in
+            [("comm", "process name", &self.comms), ("cgroup", "cgroup", &self.cgroups)]
+        {
+            let Some(ranking) = ranking else { continue };
+            let rows = ranking.rows();
+            let mut simple = |name: &str, help: &str, value: fn(&Usage) -> f64| {
+                let mut family = families
+                    .counter(&format!("kspan_{by}_{name}_total"), &format!("{help}, by {what}."));
+                rows.iter().for_each(|(label, usage)| family.value(&[(by, label)], value(usage)));
+            };
+            simple("runqueue_wait_seconds", "Time spent waiting for a CPU", |usage| {
+                seconds(usage.wait_ns)
+            });
+            simple("runqueue_waits", "Waits for a CPU", |usage| usage.waits as f64);
+            simple("page_faults", "Page faults", |usage| usage.faults as f64);
+            let help = format!("Preemptions, by {what} and by what they interrupted.");
+            let mut family = families.counter(&format!("kspan_{by}_preemptions_total"), &help);
+            for (label, usage) in &rows {
+                for context in Context::ALL {
+                    family.value(
+                        &[(by, label), ("context", context.label())],
+                        usage.preemptions[context as usize] as f64,
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Folds repeats, adds user stacks, and hands each record to every sink.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, select};
+
+use super::Status;
+use crate::daemon::health::{Dropped, Thread};
+use crate::daemon::queue::{Queue, Urgency};
+use crate::daemon::sinks::{IDLE, Sink};
+use crate::detect::{Folder, Report};
+use crate::incident::{Incident, State, UNRESOLVED};
+use crate::kernel;
+use crate::symbols::user;
+
+/// How long a record waits for its user stack. A later record of the incident gets it if it is late.
+const USER_STACK_WAIT: Duration = Duration::from_millis(300);
+/// A bound for when closing records are lost.
+const MOST_USER_STACKS: usize = 2048;
+
+enum UserStack {
+    Pending(Receiver<Vec<String>>),
+    Known(Vec<String>),
+}
+
+/// The user stacks of open incidents, looked up while their processes are still there.
+#[derive(Default)]
+struct UserStacks {
+    resolver: user::Resolver,
+    by_id: HashMap<String, UserStack>,
+}
+
+impl UserStacks {
+    fn complete(
+        &mut self,
+        Report { mut incident, user_addresses, .. }: Report,
+        wait: Duration,
+    ) -> Incident {
+        if user_addresses.is_empty() {
+            return incident;
+        }
+        let mut stack = self.by_id.remove(&incident.id);
+        if stack.is_none() {
+            stack = self.resolver.start(incident.task.pid, user_addresses).map(UserStack::Pending);
+        }
+        if let Some(UserStack::Pending(pending)) = &stack
+            && let Ok(frames) = pending.recv_timeout(wait)
+        {
+            stack = Some(UserStack::Known(frames));
+        }
+        incident.user_stack = match &stack {
+            Some(UserStack::Known(frames)) => frames.clone(),
+            _ => vec![UNRESOLVED.into()],
+        };
+        if let Some(stack) = stack.filter(|_| incident.state == State::Open) {
+            if self.by_id.len() >= MOST_USER_STACKS {
+                self.by_id.clear();
+            }
+            self.by_id.insert(incident.id.clone(), stack);
+        }
+        incident
+    }
+}
+
+/// Runs until `reports` is closed and empty.
+pub fn run(
+    reports: &Receiver<Report>,
+    outlets: &[(Dropped, Queue<Arc<Incident>>)],
+    fold: bool,
+    status: &Status,
+) {
+    let send = |incident: Incident, urgency: Urgency| {
+        let incident = Arc::new(incident);
+        for (loss, outlet) in outlets {
+            if !outlet.offer(incident.clone(), urgency) {
+                status.drops.add(*loss, 1);
+            }
+        }
+    };
+    let (mut folder, mut user_stacks) = (Folder::default(), UserStacks::default());
+    loop {
+        status.heartbeats.beat(Thread::Publisher);
+        match reports.recv_timeout(Duration::from_secs(1)) {
+            Ok(report) if !fold || folder.admit(&report.incident, kernel::now_ns()) => {
+                // The further behind, the less each record may wait.
+                let wait = USER_STACK_WAIT / (1 + reports.len() as u32).saturating_pow(2);
+                let urgency = Urgency::of(&report);
+                send(user_stacks.complete(report, wait), urgency);
+            }
+            Ok(_) | Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+        let now_ns = kernel::now_ns();
+        for incident in folder.release(now_ns).into_iter().chain(folder.flush(now_ns)) {
+            send(incident, Urgency::Low);
+        }
+    }
+    folder.flush(u64::MAX).into_iter().for_each(|incident| send(incident, Urgency::Low));
+}
+
+/// Feeds one sink until `incidents` is closed and empty. A run of failures is logged once.
+///
+/// Each message on `hangups` calls the sink with no record, as a quiet minute does.
+pub fn drain(
+    mut sink: Sink,
+    incidents: &Receiver<Arc<Incident>>,
+    hangups: &Receiver<()>,
+    status: &Status,
+) {
+    let mut failing = false;
+    let never = crossbeam_channel::never();
+    let mut hangups = hangups;
+    loop {
+        let incident = select! {
+            recv(incidents) -> received => match received {
+                Ok(incident) => Some(incident),
+                Err(_) => return,
+            },
+            recv(hangups) -> hangup => {
+                if hangup.is_err() {
+                    hangups = &never;
+                }
+                None
+            }
+            default(IDLE) => None,
+        };
+        match (sink.write)(incident.as_ref()) {
+            Ok(()) => failing &= incident.is_none(),
+            Err(error) => {
+                if !std::mem::replace(&mut failing, true) {
+                    log::error!("{error:#}");
+                }
+                status.drops.add(sink.loss, incident.is_some().into());
+                status.sink_failed.notify_one();
+            }
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The daemon's side of `kspan top`: its state at one moment, taken from memory.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tracer_common::{After, Class, Context, Kind, Usage};
+
+use crate::daemon::Status;
+use crate::daemon::health::{Dropped, Finding};
+use crate::daemon::sinks::Sink;
+use crate::incident::{Incident, Stack, State};
+use crate::kernel;
+use crate::text::untrusted;
+
+/// The most open incidents in a snapshot, and the most that have ended.
+pub const MOST_INCIDENTS: usize = 50;
+
+/// The incidents that ended last, newest first.
+pub struct Recent {
+    incidents: Mutex<VecDeque<Incident>>,
+    /// By id, of the incidents that opened last. The assembler's records have none.
+    user_stacks: Mutex<VecDeque<(String, Vec<String>)>>,
+    since_ns: u64,
+}
+
+impl Recent {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            incidents: Mutex::default(),
+            user_stacks: Mutex::default(),
+            since_ns: kernel::now_ns(),
+        })
+    }
+
+    pub fn sink(self: Arc<Self>) -> Sink {
+        Sink::new(Dropped::Backlog, move |incident| {
+            if incident.state == State::Open {
+                let mut stacks = self.user_stacks.lock();
+                stacks.push_front((incident.id.clone(), incident.user_stack.clone()));
+                stacks.truncate(MOST_INCIDENTS);
+            } else {
+                let mut incidents = self.incidents.lock();
+                incidents.push_front(abridged(incident));
+                incidents.truncate(MOST_INCIDENTS);
+            }
+            Ok(())
+        })
+    }
+}
+
+/// With its commonest stack, and the samples of the others under no frames.
+fn abridged(incident: &Incident) -> Incident {
+    let stacks = incident.stacks.first().map(|first| {
+        let samples = incident.samples() - first.samples;
+        vec![first.clone(), Stack { samples, frames: Vec::new(), offsets: Vec::new() }]
+    });
+    Incident { stacks: stacks.unwrap_or_default(), ..incident.clone() }
+}
+
+/// What the scheduler has done to a class or a process name since the daemon started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Counters {
+    pub name: String,
+    pub wait_ns: u64,
+    pub waits: u64,
+    pub preemptions: u64,
+    /// For a class: the waits, in the buckets of a histogram.
+    pub buckets: Vec<u64>,
+    /// For a process: the preemptions, by what they interrupted.
+    pub contexts: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// Tells one run of the daemon from the next.
+    pub started_ns: u64,
+    pub now_ns: u64,
+    pub host: String,
+    pub kernel_release: String,
+    pub preempt_model: String,
+    pub max_kernel_ns: u64,
+    pub lockup_ns: u64,
+    pub losses: Vec<(String, u64)>,
+    pub sampler_gap_ns: u64,
+    pub degraded: Vec<Finding>,
+    pub open_count: usize,
+    /// Worst first.
+    pub open: Vec<Incident>,
+    pub recent: Vec<Incident>,
+    /// In the last minute.
+    pub longest_ns: Vec<(Kind, u64)>,
+    pub classes: Vec<Counters>,
+    pub processes: Vec<Counters>,
+    /// When `processes` was last brought up to date.
+    pub processes_ns: u64,
+}
+
+impl Snapshot {
+    pub fn take(status: &Status, recent: &Recent) -> Self {
+        let (now_ns, stats) = (kernel::now_ns(), status.shared.stats());
+        let (open_count, mut open): (_, Vec<Incident>) = {
+            let open = status.open.lock();
+            let mut worst: Vec<_> = open.iter().collect();
+            worst.sort_by_key(|incident| Reverse((incident.severity, incident.kernel_ns)));
+            (open.len(), worst.into_iter().take(MOST_INCIDENTS).map(abridged).collect())
+        };
+        for incident in &mut open {
+            let stacks = recent.user_stacks.lock();
+            if let Some((_, frames)) = stacks.iter().find(|(id, _)| *id == incident.id) {
+                incident.user_stack.clone_from(frames);
+            }
+        }
+        let class = |class: Class| {
+            let [woken, preempted] = [After::Wakeup, After::Preemption]
+                .map(|after| &stats.runqueue[class as usize][after as usize]);
+            Counters {
+                name: class.label().into(),
+                wait_ns: woken.sum_ns.wrapping_add(preempted.sum_ns),
+                waits: woken.count() + preempted.count(),
+                preemptions: preempted.count(),
+                buckets: woken.buckets.iter().zip(preempted.buckets).map(|(a, b)| a + b).collect(),
+                ..Counters::default()
+            }
+        };
+        let process = |(name, usage): (&str, Usage)| Counters {
+            name: name.into(),
+            wait_ns: usage.wait_ns,
+            waits: usage.waits,
+            preemptions: usage.preemptions.iter().sum(),
+            contexts: Context::ALL
+                .map(|at| (at.label().into(), usage.preemptions[at as usize]))
+                .into(),
+            ..Counters::default()
+        };
+        let (processes, processes_ns) = {
+            let usage = status.usage.lock();
+            let rows = usage.comms.iter().flat_map(|comms| comms.rows());
+            (rows.map(process).collect(), usage.read_ns.max(recent.since_ns))
+        };
+        let longest_ns = status.longest.lock().update(now_ns, status.shared.take_longest_ns());
+        let limits = status.policy.lock().limits;
+        let preempt_model = status.preemption.lock().model.clone();
+        let losses = status.blinding_losses(&stats).into_iter();
+        Self {
+            started_ns: recent.since_ns,
+            now_ns,
+            host: untrusted::text(rustix::system::uname().nodename().to_bytes()),
+            kernel_release: kernel::release(),
+            preempt_model,
+            max_kernel_ns: limits.max_kernel_ns,
+            lockup_ns: limits.lockup_ns,
+            losses: losses.map(|(reason, count)| (reason.into(), count)).collect(),
+            sampler_gap_ns: stats.sampler_gap_ns,
+            degraded: status.degraded(),
+            open_count,
+            open,
+            recent: recent.incidents.lock().iter().cloned().collect(),
+            longest_ns: Kind::ALL.into_iter().zip(longest_ns).collect(),
+            classes: Class::ALL.map(class).into(),
+            processes,
+            processes_ns,
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! What the watchdog's threads share with each other, and with those who ask how it is doing.
+
+use std::collections::BTreeMap;
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use tracer_common::{Loss, Stats};
+
+use crate::bpf::{Features, Probes, Shared, Watched};
+use crate::daemon::health::{Dropped, Drops, Finding, Heartbeats};
+use crate::daemon::metrics::{IncidentMetrics, Longest, UsageMetrics};
+use crate::incident::Incident;
+use crate::kernel::preemption::Preemption;
+use crate::policy::Policy;
+
+/// No lock here is held across I/O.
+pub struct Status {
+    pub shared: Arc<Shared>,
+    pub features: Features,
+    /// Set once every hook is attached, which the kernel can put off for as long as a stall lasts.
+    pub(super) watched: OnceLock<Vec<Watched>>,
+    /// Whether the cgroups of tasks can be read.
+    pub(super) knows_cgroups: bool,
+    /// Since when syscall exits have been hooked, if they are.
+    pub exits_hooked_ns: Mutex<Option<u64>>,
+    /// How often the on-demand mode has hooked them.
+    pub syscall_probes: AtomicU64,
+    pub policy: Mutex<Arc<Policy>>,
+    pub last_reload_failed: AtomicBool,
+    pub preemption: Mutex<Preemption>,
+    pub findings: Mutex<Vec<Finding>>,
+    pub hooks: Mutex<BTreeMap<&'static str, bool>>,
+    pub drops: Drops,
+    /// The open incidents, as of a moment ago and without user stacks.
+    pub open: Mutex<Vec<Incident>>,
+    pub incidents: Mutex<IncidentMetrics>,
+    pub longest: Mutex<Longest>,
+    pub usage: Mutex<UsageMetrics>,
+    /// Signalled whenever a sink fails.
+    pub sink_failed: tokio::sync::Notify,
+    pub heartbeats: Heartbeats,
+}
+
+impl Status {
+    pub(super) fn new(
+        probes: &Probes,
+        policy: Policy,
+        features: Features,
+        preemption: Preemption,
+    ) -> Self {
+        let unattached = probes.hooks().keys().map(|hook| (hook.label(), false));
+        Self {
+            shared: probes.shared.clone(),
+            features,
+            watched: OnceLock::new(),
+            knows_cgroups: probes.traits.knows_cgroups(),
+            exits_hooked_ns: Mutex::new(None),
+            syscall_probes: AtomicU64::new(0),
+            policy: Mutex::new(Arc::new(policy)),
+            last_reload_failed: AtomicBool::new(false),
+            preemption: Mutex::new(preemption),
+            findings: Mutex::default(),
+            hooks: Mutex::new(unattached.collect()),
+            drops: Drops::default(),
+            open: Mutex::default(),
+            incidents: Mutex::default(),
+            longest: Mutex::default(),
+            usage: Mutex::new(UsageMetrics::new(features)),
+            sink_failed: tokio::sync::Notify::new(),
+            heartbeats: Heartbeats::new(),
+        }
+    }
+
+    pub(super) fn note_hooks(&self, probes: &Probes) {
+        *self.hooks.lock() =
+            probes.hooks().iter().map(|(hook, outcome)| (hook.label(), outcome.is_ok())).collect();
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.watched.get().is_some()
+    }
+
+    pub fn watched(&self) -> &[Watched] {
+        self.watched.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// Whatever does not work, stuck threads included.
+    pub fn degraded(&self) -> Vec<Finding> {
+        let mut findings = self.findings.lock().clone();
+        findings.retain(|finding| finding.degraded);
+        findings.extend(self.heartbeats.stuck().map(Finding::of_stuck));
+        findings
+    }
+
+    /// Every loss so far, by reason.
+    pub fn lost_events(&self, stats: &Stats) -> Vec<(&'static str, u64)> {
+        Loss::ALL
+            .map(Loss::label)
+            .into_iter()
+            .zip(stats.lost)
+            .chain(self.drops.by_label())
+            .collect()
+    }
+
+    /// The losses so far that can hide or distort an incident; the others only thin out a metric.
+    pub fn blinding_losses(&self, stats: &Stats) -> Vec<(&'static str, u64)> {
+        let harmless = [
+            Loss::WorkQueued.label(),
+            Loss::TableFull.label(),
+            Loss::MissedSwitch.label(),
+            Dropped::MissedDetail.label(),
+        ];
+        self.lost_events(stats)
+            .into_iter()
+            .filter(|(reason, count)| *count > 0 && !harmless.contains(reason))
+            .collect()
+    }
+
+    /// The losses that can take the record of a span or of a watched call with them.
+    pub(super) fn lost_records(&self) -> u64 {
+        let lost = |loss: Loss| {
+            self.shared.counter(offset_of!(Stats, lost) + loss as usize * size_of::<u64>())
+        };
+        lost(Loss::RingFull)
+            + lost(Loss::TaskState)
+            + self.drops.get(Dropped::MissedCall)
+            + self.drops.get(Dropped::Backlog)
+    }
+}

@@ -1,0 +1,166 @@
+//! Keeps the BPF programs in step with the machine and the settings.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use caps::Capability::{self, CAP_BPF, CAP_DAC_READ_SEARCH, CAP_PERFMON, CAP_SYS_ADMIN};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use tokio::sync::oneshot;
+
+use super::{Status, naming};
+use crate::bpf::{Hook, Probes, UsageTables};
+use crate::daemon::health::{self, Dropped, Thread};
+use crate::kernel::{self, preemption, privileges};
+
+const ROUND: Duration = Duration::from_secs(1);
+/// Hooking syscalls patches kernel code and visits every task, so it is done no more often than this.
+const PROBE_GAP: Duration = Duration::from_millis(400);
+
+pub enum Chore {
+    Round,
+    /// Whether a span now wants the syscall exit hook.
+    Suspect(bool),
+    Detach,
+}
+
+/// What it takes to reopen a sampler, attach a late hook, and read tracefs and debugfs.
+fn capabilities() -> &'static [Capability] {
+    // At this level, Debian's and Ubuntu's kernels want CAP_SYS_ADMIN for every perf event.
+    let is_paranoid = kernel::sysctl::<i32>("perf_event_paranoid").is_some_and(|level| level >= 3);
+    if is_paranoid || !privileges::has(CAP_BPF) || !privileges::has(CAP_PERFMON) {
+        &[CAP_BPF, CAP_PERFMON, CAP_DAC_READ_SEARCH, CAP_SYS_ADMIN]
+    } else {
+        &[CAP_BPF, CAP_PERFMON, CAP_DAC_READ_SEARCH]
+    }
+}
+
+pub struct Upkeep {
+    pub probes: Probes,
+    pub tables: UsageTables,
+    pub models: preemption::Watcher,
+    pub access: health::Access,
+    pub status: Arc<Status>,
+}
+
+impl Upkeep {
+    /// Attaches the hooks and says how that went. They come off when this returns.
+    pub fn run(
+        mut self,
+        attached: oneshot::Sender<Result<()>>,
+        symbols: Sender<naming::Request>,
+        chores: &Receiver<Chore>,
+    ) {
+        let outcome = self.attach();
+        privileges::keep_only(capabilities());
+        // Neither has a reader if kspan was stopped meanwhile.
+        let _ = symbols.send(naming::Request::ExpectNewPrograms);
+        drop(symbols);
+        let failed = outcome.is_err();
+        let _ = attached.send(outcome);
+        if !failed {
+            self.do_chores(chores);
+        }
+    }
+
+    fn attach(&mut self) -> Result<()> {
+        let status = &self.status;
+        let policy = status.policy.lock().clone();
+        self.probes.attach(policy.resolution(), |hook| {
+            status.heartbeats.beat(Thread::Upkeep);
+            status.hooks.lock().insert(hook.label(), true);
+            if hook == Hook::Syscall && !status.features.syscalls_on_demand {
+                *status.exits_hooked_ns.lock() = Some(kernel::now_ns());
+            }
+        })?;
+        status.note_hooks(&self.probes);
+        let preemption = status.preemption.lock().clone();
+        *status.findings.lock() =
+            health::findings(&self.probes, &self.access, &preemption, &policy);
+        status.watched.get_or_init(|| self.probes.watched().to_vec());
+        self.probes.limit_functions(&policy.watches);
+        Ok(())
+    }
+
+    fn do_chores(&mut self, chores: &Receiver<Chore>) {
+        let (mut next_round, mut next_probe) = (Instant::now() + ROUND, Instant::now());
+        let (mut has_suspect, mut probing, mut rounds) = (false, false, 0u64);
+        loop {
+            self.status.heartbeats.beat(Thread::Upkeep);
+            let probe_due = has_suspect && !probing;
+            let first = chores.recv_deadline(if probe_due {
+                next_round.min(next_probe)
+            } else {
+                next_round
+            });
+            if matches!(first, Err(RecvTimeoutError::Disconnected)) {
+                return;
+            }
+            for chore in first.into_iter().chain(chores.try_iter()) {
+                match chore {
+                    Chore::Round => next_round = Instant::now(),
+                    Chore::Suspect(now) => has_suspect = now,
+                    Chore::Detach => return,
+                }
+            }
+            if probing && !has_suspect {
+                *self.status.exits_hooked_ns.lock() = None;
+                self.probes.unhook_syscall_exits();
+                probing = false;
+            } else if has_suspect && !probing && Instant::now() >= next_probe {
+                next_probe = Instant::now() + PROBE_GAP;
+                self.status.syscall_probes.fetch_add(1, Relaxed);
+                probing = self.probes.hook_syscall_exits();
+                *self.status.exits_hooked_ns.lock() = probing.then(kernel::now_ns);
+            }
+            if Instant::now() >= next_round {
+                self.round();
+                if rounds == 1 {
+                    release_free_memory();
+                }
+                rounds += 1;
+                next_round = Instant::now() + ROUND;
+            }
+        }
+    }
+
+    fn round(&mut self) {
+        let status = &self.status;
+        let policy = status.policy.lock().clone();
+        let missed = self.probes.maintain(policy.resolution());
+        status.drops.raise_to(Dropped::MissedRun, missed.spans);
+        status.drops.raise_to(Dropped::MissedDetail, missed.details);
+        status.drops.raise_to(Dropped::MissedCall, missed.calls);
+        self.probes.limit_functions(&policy.watches);
+        status.note_hooks(&self.probes);
+
+        let preemption = self.models.read();
+        let before = std::mem::replace(&mut *status.preemption.lock(), preemption.clone());
+        if before.model != preemption.model {
+            log::warn!(
+                "the preemption model changed from {} to {}",
+                before.model,
+                preemption.model
+            );
+        }
+        let findings = health::findings(&self.probes, &self.access, &preemption, &policy);
+        *status.findings.lock() = findings;
+
+        let now_ns = kernel::now_ns();
+        status.longest.lock().update(now_ns, status.shared.take_longest_ns());
+        let (comms, cgroups, stats) =
+            (self.tables.drain_comms(), self.tables.drain_cgroups(), status.shared.stats());
+        status.usage.lock().add(now_ns, comms, cgroups, &stats);
+    }
+}
+
+/// Reading BTF and symbols takes tens of megabytes for a moment, which glibc would keep. This is
+/// done only once, since it interrupts the other CPUs and waits for them.
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

@@ -1,0 +1,16 @@
+//! From observations to incidents. Nothing here reads a clock, does I/O or knows of Aya.
+
+mod assembler;
+mod fold;
+mod judge;
+mod observation;
+pub mod profile;
+mod storm;
+
+pub use self::assembler::{Assembler, Host, Report};
+pub use self::fold::Folder;
+pub use self::observation::{Observation, SpanKey};
+pub use self::storm::{Storm, StormDetector};
+
+/// On demand, a syscall is suspect once samples have found it for this long.
+pub const SUSPECT_NS: u64 = 100_000_000;

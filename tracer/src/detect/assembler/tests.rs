@@ -1,0 +1,328 @@
+use tracer_common::{Kind, Stretch, Times};
+
+use super::*;
+use crate::detect::profile::tests::frames;
+use crate::incident::{Severity, Task, Trigger};
+
+const MS: u64 = 1_000_000;
+
+/// An assembler with a lockup time of 20 s, and one span to tell it about.
+struct Bench {
+    assembler: Assembler,
+    host: Host,
+    span: Observation,
+}
+
+impl Bench {
+    fn new(kind: Kind, name: &str, config: &str) -> Self {
+        let policy = Policy::with_rules(config);
+        let host = Host {
+            now_ns: 0,
+            now: SystemTime::UNIX_EPOCH,
+            lost_events: 0,
+            lost_ns: 0,
+            exits_hooked_ns: Some(0),
+            kernel_release: "7.3".into(),
+            preempt_model: "lazy".into(),
+        };
+        let span = Observation {
+            key: SpanKey { started_ns: 0, first_cpu: 0, kind },
+            event: Event::Sample,
+            name: name.into(),
+            handler: None,
+            task: Task { comm: "db".into(), ..Task::default() },
+            cpu: 0,
+            times: Times::default(),
+            estimated: false,
+            rests_on_samples: false,
+            needs_exit_hook: false,
+            vcpu: false,
+            all_cpus_stalled: false,
+            stack: frames("leaf root"),
+            user_addresses: Vec::new(),
+        };
+        Self { assembler: Assembler::new(Arc::new(policy), 0), host, span }
+    }
+
+    fn syscall() -> Self {
+        Self::new(Kind::Syscall, "munmap", "")
+    }
+
+    /// The span runs for a further `ms`, and then `event` happens.
+    fn run(&mut self, ms: u64, event: Event) -> Vec<Incident> {
+        self.host.now_ns += ms * MS;
+        self.span.times.current.kernel_ns += ms * MS;
+        self.span.times.total.kernel_ns += ms * MS;
+        let has_stack = matches!(event, Event::Sample | Event::Function);
+        let stack = if has_stack { self.span.stack.clone() } else { Vec::new() };
+        let reports =
+            self.assembler.observe(Observation { event, stack, ..self.span.clone() }, &self.host);
+        if event == Event::Sleep {
+            let times = &mut self.span.times;
+            (times.earlier, times.current, times.sleep_ns) =
+                (times.longest(), Stretch::default(), times.sleep_ns + 1);
+        }
+        reports.into_iter().map(|report| report.incident).collect()
+    }
+
+    fn wait(&mut self, ms: u64) -> Vec<Incident> {
+        self.host.now_ns += ms * MS;
+        self.assembler.expire(&self.host).into_iter().map(|report| report.incident).collect()
+    }
+}
+
+#[track_caller]
+fn only(incidents: Vec<Incident>, state: State, severity: Severity, trigger: Trigger) -> Incident {
+    let found: Vec<_> = incidents
+        .iter()
+        .map(|incident| (incident.state, incident.severity, incident.trigger))
+        .collect();
+    assert_eq!(found, [(state, severity, trigger)]);
+    incidents.into_iter().next().unwrap()
+}
+
+#[test]
+fn a_stall_opens_escalates_and_closes_under_one_id() {
+    let mut bench = Bench::syscall();
+    assert!(bench.run(99, Event::Sample).is_empty());
+    let open = only(bench.run(1, Event::Sample), State::Open, Severity::Slow, Trigger::KernelTime);
+    assert!(bench.run(19_000, Event::Sample).is_empty());
+    let lockup =
+        only(bench.run(900, Event::Sample), State::Open, Severity::Lockup, Trigger::KernelTime);
+    let closed =
+        only(bench.run(5, Event::End), State::Closed, Severity::Lockup, Trigger::KernelTime);
+    assert_eq!([&lockup.id, &closed.id], [&open.id; 2]);
+    assert_eq!(
+        (closed.kernel_ns, closed.culprit.as_deref(), closed.samples()),
+        (20_005 * MS, Some("leaf"), 4)
+    );
+}
+
+#[test]
+fn the_last_record_alone_is_enough() {
+    only(Bench::syscall().run(300, Event::End), State::Closed, Severity::Slow, Trigger::KernelTime);
+}
+
+#[test]
+fn unsampled_time_is_reported_afterwards_and_blames_nobody() {
+    let mut bench = Bench::syscall();
+    (bench.span.times.current.unsampled_ns, bench.span.times.total.unsampled_ns) =
+        (59_990 * MS, 59_990 * MS);
+    assert!(bench.run(60_000, Event::Sample).is_empty());
+    assert_eq!(
+        only(bench.run(1, Event::End), State::Closed, Severity::Slow, Trigger::NoTicks).culprit,
+        None
+    );
+}
+
+#[test]
+fn a_span_found_gone_closes_with_its_last_confirmed_times() {
+    let mut bench = Bench::syscall();
+    bench.run(150, Event::Sample);
+    let closed =
+        only(bench.run(60_000, Event::Gone), State::Closed, Severity::Slow, Trigger::KernelTime);
+    assert_eq!((closed.kernel_ns, closed.estimated), (150 * MS, true));
+}
+
+#[test]
+fn a_short_span_found_gone_is_no_incident() {
+    let mut bench = Bench::syscall();
+    bench.run(30, Event::Sample);
+    assert!(bench.run(60_000, Event::Gone).is_empty());
+}
+
+#[test]
+fn five_seconds_asleep_close_it_and_only_a_new_long_stretch_opens_another() {
+    let mut bench = Bench::syscall();
+    let first =
+        only(bench.run(500, Event::Sleep), State::Open, Severity::Slow, Trigger::KernelTime);
+    assert!(bench.wait(4999).is_empty());
+    only(bench.wait(1), State::Closed, Severity::Slow, Trigger::KernelTime);
+    assert!(bench.run(30, Event::Sample).is_empty());
+    let second =
+        only(bench.run(100, Event::Sample), State::Open, Severity::Slow, Trigger::KernelTime);
+    assert_ne!(first.id, second.id);
+    assert_eq!(second.kernel_ns, 130 * MS);
+}
+
+#[test]
+fn a_span_waiting_for_a_cpu_stays_open_unless_its_end_may_have_been_lost() {
+    let mut bench = Bench::syscall();
+    bench.run(150, Event::Sample);
+    assert!(bench.wait(60_000).is_empty());
+    (bench.host.lost_events, bench.host.lost_ns) = (1, bench.host.now_ns);
+    assert_eq!(
+        only(bench.wait(1), State::Closed, Severity::Slow, Trigger::KernelTime).lost_events,
+        1
+    );
+}
+
+#[test]
+fn an_end_that_was_lost_while_a_sample_was_queued_closes_the_incident_too() {
+    let mut bench = Bench::syscall();
+    (bench.host.lost_events, bench.host.lost_ns) = (1, 151 * MS);
+    bench.run(150, Event::Sample);
+    only(bench.wait(5000), State::Closed, Severity::Slow, Trigger::KernelTime);
+}
+
+#[test]
+fn a_stall_after_a_pause_in_the_same_span_gets_its_culprit() {
+    let mut bench = Bench::syscall();
+    bench.span.times.current.unsampled_ns = 190 * MS;
+    only(bench.run(200, Event::Sleep), State::Open, Severity::Slow, Trigger::NoTicks);
+    assert!(bench.run(15_000, Event::Sample).is_empty());
+    let closed = only(bench.run(1, Event::End), State::Closed, Severity::Slow, Trigger::KernelTime);
+    assert_eq!(closed.culprit.as_deref(), Some("leaf"));
+}
+
+#[test]
+fn the_unsampled_end_of_a_stretch_does_not_report_it_again() {
+    let mut bench = Bench::new(Kind::Fault, "page_fault", "");
+    (bench.span.estimated, bench.span.rests_on_samples) = (true, true);
+    bench.run(150, Event::Sample);
+    bench.run(15, Event::Sleep);
+    only(bench.wait(5000), State::Closed, Severity::Slow, Trigger::KernelTime);
+    assert!(bench.run(1, Event::Sample).is_empty());
+}
+
+#[test]
+fn a_pardon_by_stack_outlasts_a_sleep_and_covers_no_later_stall() {
+    for (polled_ms, asleep_ms) in [(200, 1), (200, 6000), (9000, 1), (30_000, 6000)] {
+        let mut bench = Bench::new(Kind::Syscall, "epoll_wait", "");
+        bench.span.stack = frames("napi_busy_loop ep_poll");
+        let mut reports = bench.run(polled_ms, Event::Sample);
+        reports.extend(bench.run(1, Event::Sleep));
+        reports.extend(bench.wait(asleep_ms));
+        bench.span.stack = frames("stuck ep_poll");
+        reports.extend(bench.run(1, Event::Sample));
+        assert!(reports.is_empty(), "{reports:?}");
+        let open =
+            only(bench.run(149, Event::Sample), State::Open, Severity::Slow, Trigger::KernelTime);
+        assert_eq!((open.kernel_ns, open.culprit.as_deref()), (150 * MS, Some("stuck")));
+    }
+}
+
+#[test]
+fn a_rule_may_give_the_whole_of_a_name_that_the_kernel_cuts() {
+    let rule = "[[rule]]\nprocess = 'systemd-journald'\nignore = true";
+    let mut bench = Bench::new(Kind::Syscall, "munmap", rule);
+    bench.span.task.comm = "systemd-journal".into();
+    assert!(bench.run(500, Event::End).is_empty());
+}
+
+#[test]
+fn total_time_is_reported_once_for_each_span() {
+    let mut bench = Bench::syscall();
+    let naps =
+        |bench: &mut Bench| (0..250).flat_map(|_| bench.run(50, Event::Sleep)).collect::<Vec<_>>();
+    only(naps(&mut bench), State::Open, Severity::Slow, Trigger::TotalTime);
+    only(bench.wait(5000), State::Closed, Severity::Slow, Trigger::TotalTime);
+    assert!(naps(&mut bench).is_empty());
+    assert!(bench.run(1, Event::End).is_empty());
+}
+
+#[test]
+fn the_culprit_comes_from_the_long_stretch_and_not_from_earlier_short_ones() {
+    let mut bench = Bench::syscall();
+    for _ in 0..50 {
+        bench.run(30, Event::Sample);
+        bench.run(1, Event::Sleep);
+    }
+    bench.span.stack = frames("stuck root");
+    assert_eq!(bench.run(150, Event::Sample)[0].culprit.as_deref(), Some("stuck"));
+}
+
+#[test]
+fn a_polling_thread_is_ignored_until_it_starves_others() {
+    let mut bench = Bench::new(Kind::Kthread, "vhost", "");
+    assert!(bench.run(3_600_000, Event::Sample).is_empty());
+    bench.span.times.starving_ns = 20_000 * MS;
+    only(bench.run(25, Event::Sample), State::Open, Severity::Lockup, Trigger::KernelTime);
+}
+
+#[test]
+fn a_service_loop_is_slow_at_the_lockup_time_and_stays_slow() {
+    let mut bench = Bench::new(Kind::Kthread, "kswapd", "");
+    assert!(bench.run(19_999, Event::Sample).is_empty());
+    assert!(
+        only(bench.run(1, Event::Sample), State::Open, Severity::Slow, Trigger::KernelTime)
+            .rule
+            .is_some()
+    );
+    assert!(bench.run(3_600_000, Event::Sample).is_empty());
+}
+
+#[test]
+fn busy_polling_is_known_by_its_stack() {
+    let mut bench = Bench::new(Kind::Syscall, "epoll_wait", "");
+    bench.span.stack = frames("driver_poll __napi_busy_loop.isra.0 ep_poll");
+    assert!(bench.run(60_000, Event::Sample).is_empty());
+}
+
+#[test]
+fn the_first_matching_rule_applies_and_the_users_come_before_the_defaults() {
+    let rules = "[[rule]]\nprocess = 'web*'\nignore = true\n[[rule]]\nculprit = 'lea?'\nmax_kernel_time = '1s'";
+    let mut bench = Bench::new(Kind::Kthread, "vhost", rules);
+    assert!(bench.run(999, Event::Sample).is_empty());
+    assert_eq!(
+        only(bench.run(1, Event::Sample), State::Open, Severity::Slow, Trigger::KernelTime)
+            .limit_ns,
+        1000 * MS
+    );
+}
+
+#[test]
+fn a_flood_of_slow_spans_does_not_crowd_out_a_lockup() {
+    let mut bench = Bench::syscall();
+    let lockup = bench.run(20_000, Event::Sample).remove(0);
+    bench.span.times = Times::default();
+    for started_ns in 1..3 * MOST_TRACKS as u64 {
+        (bench.span.key.started_ns, bench.span.times) = (started_ns, Times::default());
+        bench.run(150, Event::Sample);
+    }
+    let abandoned = bench.assembler.abandon(&bench.host);
+    assert_eq!(abandoned.len(), MOST_TRACKS);
+    assert!(
+        abandoned
+            .iter()
+            .any(|report| report.incident.id == lockup.id
+                && report.incident.state == State::Abandoned)
+    );
+}
+
+fn on_demand() -> Bench {
+    let mut bench = Bench::syscall();
+    bench.host.exits_hooked_ns = None;
+    (bench.span.estimated, bench.span.rests_on_samples, bench.span.needs_exit_hook) =
+        (true, true, true);
+    bench
+}
+
+#[test]
+fn on_demand_samples_alone_make_a_suspect_and_never_an_incident() {
+    let mut bench = on_demand();
+    assert!(bench.run(50, Event::Sample).is_empty() && !bench.assembler.has_suspect());
+    assert!(bench.run(30_000, Event::Sample).is_empty() && bench.assembler.has_suspect());
+    bench.host.exits_hooked_ns = Some(bench.host.now_ns);
+    assert!(bench.run(1, Event::End).is_empty() && !bench.assembler.has_suspect());
+}
+
+#[test]
+fn on_demand_a_suspect_is_reported_once_it_passes_the_limit_under_the_hook() {
+    let mut bench = on_demand();
+    bench.run(300, Event::Sample);
+    bench.host.exits_hooked_ns = Some(bench.host.now_ns);
+    assert!(bench.run(25, Event::Sample).is_empty() && bench.run(75, Event::Sample).is_empty());
+    let open = only(bench.run(25, Event::Sample), State::Open, Severity::Slow, Trigger::KernelTime);
+    assert_eq!((open.kernel_ns, open.estimated), (425 * MS, true));
+}
+
+#[test]
+fn a_call_is_an_incident_of_its_own_that_blames_the_watched_function() {
+    let mut bench = Bench::new(Kind::Syscall, "fsync", "");
+    Arc::make_mut(&mut bench.assembler.policy).watches.push("root=50us".parse().unwrap());
+    bench.span.handler = Some("root [ext4]".into());
+    let call =
+        only(bench.run(1, Event::Function), State::Closed, Severity::Slow, Trigger::Function);
+    assert_eq!((call.culprit_label(), call.limit_ns, call.samples()), ("root [ext4]", 50_000, 1));
+}

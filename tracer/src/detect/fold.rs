@@ -1,0 +1,181 @@
+//! Storm control: repeats of one culprit become one record with a count.
+
+use std::collections::{HashMap, HashSet};
+
+use tracer_common::Kind;
+
+use crate::incident::{Incident, Severity, State, Trigger};
+
+const WINDOW_NS: u64 = 60_000_000_000;
+/// In each window, this many incidents of one culprit are written in full, and this many in all.
+const EACH_IN_FULL: u32 = 3;
+const ALL_IN_FULL: u32 = 60;
+/// Further culprits share one count.
+const MOST_GROUPS: usize = 60;
+/// An incident that is still open after this long may never end, so it is written after all.
+const LONGEST_HOLD_NS: u64 = 10_000_000_000;
+const RELEASE_GAP_NS: u64 = 1_000_000_000;
+
+type Likeness = (Kind, Trigger, String, Option<String>);
+
+#[derive(Default)]
+struct Group {
+    written: u32,
+    folded: u64,
+    /// The longest of the folded incidents, which stands for them all.
+    longest: Option<Incident>,
+}
+
+/// Only `slow` incidents are folded. A lockup takes seconds of a CPU, which bounds their rate.
+#[derive(Default)]
+pub struct Folder {
+    window_started_ns: u64,
+    written: u32,
+    groups: HashMap<Option<Likeness>, Group>,
+    /// The open incidents that have been written, and those held back, with when that was.
+    shown: HashSet<String>,
+    held: HashMap<String, (u64, Incident)>,
+    next_release_ns: u64,
+}
+
+impl Folder {
+    /// Whether to write this record. One that is held back is counted when it closes.
+    pub fn admit(&mut self, incident: &Incident, now_ns: u64) -> bool {
+        let was_held = self.held.remove(&incident.id).is_some();
+        let mut show = self.shown.remove(&incident.id) || incident.severity == Severity::Lockup;
+        if !show {
+            if self.groups.is_empty() {
+                self.window_started_ns = now_ns;
+            }
+            let likeness = Some((
+                incident.kind,
+                incident.trigger,
+                incident.name.clone(),
+                incident.culprit.clone(),
+            ));
+            let has_room = self.groups.len() < MOST_GROUPS || self.groups.contains_key(&likeness);
+            let group = self.groups.entry(likeness.filter(|_| has_room)).or_default();
+            show =
+                !was_held && has_room && group.written < EACH_IN_FULL && self.written < ALL_IN_FULL;
+            if show {
+                group.written += 1;
+                self.written += 1;
+            } else if incident.state != State::Open {
+                group.folded += 1;
+                if group
+                    .longest
+                    .as_ref()
+                    .is_none_or(|longest| incident.judged_ns() > longest.judged_ns())
+                {
+                    group.longest = Some(incident.clone());
+                }
+            }
+        }
+        if incident.state == State::Open && show {
+            self.shown.insert(incident.id.clone());
+        } else if incident.state == State::Open {
+            self.held.insert(incident.id.clone(), (now_ns, incident.clone()));
+        }
+        show
+    }
+
+    /// The incident that has been held back for longest, if that is too long; one a second at most.
+    pub fn release(&mut self, now_ns: u64) -> Option<Incident> {
+        if now_ns < self.next_release_ns {
+            return None;
+        }
+        self.next_release_ns = now_ns + RELEASE_GAP_NS;
+        let oldest = self.held.iter().min_by_key(|(_, (since_ns, _))| since_ns);
+        let (id, _) = oldest.filter(|(_, (since_ns, _))| now_ns >= since_ns + LONGEST_HOLD_NS)?;
+        let (id, (_, incident)) = self.held.remove_entry(&id.clone())?;
+        self.shown.insert(id);
+        Some(incident)
+    }
+
+    /// The records that stand for what was folded, once the window has passed.
+    pub fn flush(&mut self, now_ns: u64) -> Vec<Incident> {
+        if now_ns.saturating_sub(self.window_started_ns) < WINDOW_NS {
+            return Vec::new();
+        }
+        self.written = 0;
+        self.groups
+            .drain()
+            .filter_map(|(_, group)| {
+                Some(Incident { repeats: group.folded.checked_sub(1)?, ..group.longest? })
+            })
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn numbered(number: u64, state: State) -> Incident {
+        Incident {
+            id: number.to_string(),
+            state,
+            kernel_ns: 1000 - number.abs_diff(50),
+            ..Incident::example()
+        }
+    }
+
+    #[test]
+    fn repeats_become_their_longest_with_a_count() {
+        let mut folder = Folder::default();
+        let mut written = Vec::new();
+        for number in 0..100 {
+            for state in [State::Open, State::Closed] {
+                written.extend(folder.admit(&numbered(number, state), 5).then_some(number));
+            }
+        }
+        assert_eq!(written, [0, 0, 1, 1, 2, 2]);
+        assert!(folder.flush(WINDOW_NS).is_empty());
+        assert_eq!(
+            folder.flush(5 + WINDOW_NS),
+            [Incident { repeats: 96, ..numbered(50, State::Closed) }]
+        );
+        assert!(folder.admit(&numbered(100, State::Closed), 6 + WINDOW_NS));
+    }
+
+    #[test]
+    fn endless_culprits_are_bounded_and_all_counted() {
+        let mut folder = Folder::default();
+        let varied = |number| Incident {
+            culprit: Some(format!("f{number}")),
+            ..numbered(number, State::Closed)
+        };
+        let written = (0..1000).filter(|&number| folder.admit(&varied(number), 0)).count() as u64;
+        let summaries = folder.flush(u64::MAX);
+        assert!(written as usize + summaries.len() <= 121);
+        assert_eq!(
+            written + summaries.iter().map(|incident| 1 + incident.repeats).sum::<u64>(),
+            1000
+        );
+    }
+
+    #[test]
+    fn a_held_incident_that_stays_open_is_written_and_then_so_is_its_end() {
+        let mut folder = Folder::default();
+        (0..4).for_each(|number| _ = folder.admit(&numbered(number, State::Open), 0));
+        assert_eq!(folder.release(LONGEST_HOLD_NS / 2), None);
+        assert_eq!(folder.release(LONGEST_HOLD_NS), Some(numbered(3, State::Open)));
+        assert!(folder.admit(&numbered(3, State::Closed), LONGEST_HOLD_NS));
+        assert!(folder.flush(u64::MAX).is_empty());
+    }
+
+    #[test]
+    fn a_held_incident_is_written_when_it_becomes_a_lockup() {
+        let mut folder = Folder::default();
+        let admitted: Vec<_> =
+            (0..4).map(|number| folder.admit(&numbered(number, State::Open), 0)).collect();
+        assert_eq!(admitted, [true, true, true, false]);
+        assert!(
+            folder.admit(&Incident { severity: Severity::Lockup, ..numbered(3, State::Open) }, 0)
+        );
+        assert!(
+            folder.admit(&Incident { severity: Severity::Lockup, ..numbered(3, State::Closed) }, 0)
+        );
+        assert!(folder.flush(u64::MAX).is_empty());
+    }
+}

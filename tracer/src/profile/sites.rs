@@ -1,0 +1,162 @@
+//! Follows the preemptions of user tasks, and looks at each process while it is still there.
+//!
+//! Reading a process's mappings takes its mmap lock, so this has a thread that nobody must wait for.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result};
+use crossbeam_channel::Receiver;
+use tracer_common::recording::Site;
+use tracer_common::{Comm, Context};
+
+use super::{Preempted, SharedMemory, shared_memory};
+use crate::bpf::SiteRing;
+use crate::incident::UNRESOLVED;
+use crate::symbols::mapped::{Files, Mapping, Place};
+
+const POLL: Duration = Duration::from_millis(100);
+/// How soon a process is looked at again.
+const FRESH: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const MOST_PROCESSES: usize = 4096;
+pub const MOST_NAMES: usize = 4096;
+const MOST_PLACES: usize = 200_000;
+
+/// What was found out about the processes of one name.
+#[derive(Default)]
+pub struct Program {
+    pub functions: Vec<(String, Preempted)>,
+    pub shared_memory: Option<SharedMemory>,
+}
+
+pub struct Follower {
+    stop: std::io::PipeWriter,
+    done: Receiver<Sites>,
+}
+
+impl Follower {
+    pub fn start(mut ring: SiteRing) -> Result<Self> {
+        let (stopped, stop) = std::io::pipe()?;
+        let (sender, done) = crossbeam_channel::bounded(1);
+        let follow = move || {
+            let (mut sites, mut is_last) = (Sites::default(), false);
+            while !is_last {
+                is_last = ring.wait(&stopped, POLL);
+                std::iter::from_fn(|| ring.next()).for_each(|site| sites.note(&site));
+            }
+            let _ = sender.send(sites);
+        };
+        std::thread::Builder::new()
+            .name("kspan-sites".into())
+            .spawn(follow)
+            .context("cannot start a thread")?;
+        Ok(Self { stop, done })
+    }
+
+    /// `None` if the thread is stuck on some process.
+    pub fn finish(self) -> Option<HashMap<Comm, Program>> {
+        drop(self.stop);
+        self.done.recv_timeout(LONGEST_WAIT).ok().map(Sites::resolve)
+    }
+}
+
+type Code = Arc<[Mapping]>;
+
+#[derive(Default)]
+struct Name {
+    /// `None` stands for every place that is not known.
+    places: HashMap<Option<Place>, Preempted>,
+    shared_memory: Option<SharedMemory>,
+    measured: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Sites {
+    processes: HashMap<(u32, u64), (Instant, Code)>,
+    /// For a process that has gone, the code of a relative that ran the same image.
+    images: HashMap<u64, Code>,
+    files: Files,
+    names: HashMap<Comm, Name>,
+    places: usize,
+}
+
+impl Sites {
+    fn note(&mut self, site: &Site) {
+        // Past this, a name has its counts from the tallies, and no functions.
+        if self.names.len() >= MOST_NAMES && !self.names.contains_key(&site.name) {
+            return;
+        }
+        let place = self.locate(site);
+        let name = self.names.entry(site.name).or_default();
+        let place = place.filter(|_| self.places < MOST_PLACES || name.places.contains_key(&place));
+        let preempted = name.places.entry(place).or_insert_with(|| {
+            self.places += 1;
+            Preempted::default()
+        });
+        if [Context::Fault as u32, Context::FaultReturn as u32].contains(&site.context) {
+            preempted.at_fault += 1;
+        } else {
+            preempted.otherwise += 1;
+        }
+        if name.measured.is_none_or(|at| at.elapsed() > FRESH)
+            && let Some(mappings) = Mapping::read_all(site.pid, site.image)
+        {
+            name.measured = Some(Instant::now());
+            let memory = shared_memory::measure(site.pid, &mappings);
+            // Memory that is not yet touched looks small even where it will get transparent huge pages.
+            let size = |memory: SharedMemory| memory.small_bytes + memory.huge_bytes;
+            if size(memory) > 0 && Some(size(memory)) >= name.shared_memory.map(size) {
+                name.shared_memory = Some(memory);
+            }
+        }
+    }
+
+    fn locate(&mut self, site: &Site) -> Option<Place> {
+        let holds = |mapping: &&Mapping| mapping.range.contains(&site.address);
+        let process = (site.pid, site.image);
+        // A library may have been loaded since.
+        let is_good = |(read, code): &(Instant, Code)| {
+            code.iter().any(|mapping| holds(&mapping)) || read.elapsed() < POLL
+        };
+        if !self.processes.get(&process).is_some_and(is_good) {
+            if self.processes.len() >= MOST_PROCESSES {
+                self.processes.clear();
+                self.images.clear();
+            }
+            let read = Mapping::read_all(site.pid, site.image);
+            let code: Code = match read {
+                Some(all) => all.into_iter().filter(|mapping| mapping.executable).collect(),
+                None => self.images.get(&site.image).cloned().unwrap_or_default(),
+            };
+            self.images.insert(site.image, code.clone());
+            self.processes.insert(process, (Instant::now(), code));
+        }
+        self.files.place(
+            site.pid,
+            self.processes.get(&process)?.1.iter().find(holds)?,
+            site.address,
+        )
+    }
+
+    fn resolve(self) -> HashMap<Comm, Program> {
+        let places = self.names.values().flat_map(|name| name.places.keys().flatten().copied());
+        let functions = self.files.functions(places);
+        let function = |place: Option<Place>| {
+            place
+                .and_then(|place| functions.get(&place))
+                .map_or(UNRESOLVED, String::as_str)
+                .to_owned()
+        };
+        let resolve = |name: Name| Program {
+            functions: name
+                .places
+                .into_iter()
+                .map(|(place, preempted)| (function(place), preempted))
+                .collect(),
+            shared_memory: name.shared_memory,
+        };
+        self.names.into_iter().map(|(comm, name)| (comm, resolve(name))).collect()
+    }
+}

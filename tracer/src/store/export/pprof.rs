@@ -1,0 +1,191 @@
+//! pprof's format: the fields of its `profile.proto` that kspan has a use for, gzipped.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use prost::Message;
+
+use super::profile::{Frame, shares};
+use crate::incident::Incident;
+use crate::symbols::source::Sources;
+use crate::text::units::nanos;
+
+/// The one mapping, which tells a reader that there is nothing left to symbolise.
+const KERNEL: u64 = 1;
+
+#[derive(Message)]
+struct Profile {
+    #[prost(message, repeated, tag = "1")]
+    sample_type: Vec<ValueType>,
+    #[prost(message, repeated, tag = "2")]
+    sample: Vec<Sample>,
+    #[prost(message, repeated, tag = "3")]
+    mapping: Vec<Mapping>,
+    #[prost(message, repeated, tag = "4")]
+    location: Vec<Location>,
+    #[prost(message, repeated, tag = "5")]
+    function: Vec<Function>,
+    #[prost(string, repeated, tag = "6")]
+    string_table: Vec<String>,
+    #[prost(uint64, tag = "9")]
+    time_nanos: u64,
+}
+
+#[derive(Message)]
+struct ValueType {
+    #[prost(uint64, tag = "1")]
+    name: u64,
+    #[prost(uint64, tag = "2")]
+    unit: u64,
+}
+
+#[derive(Message)]
+struct Sample {
+    #[prost(uint64, repeated, tag = "1")]
+    location_id: Vec<u64>,
+    #[prost(uint64, repeated, tag = "2")]
+    value: Vec<u64>,
+    #[prost(message, repeated, tag = "3")]
+    label: Vec<Label>,
+}
+
+#[derive(Message)]
+struct Label {
+    #[prost(uint64, tag = "1")]
+    key: u64,
+    #[prost(uint64, tag = "2")]
+    text: u64,
+}
+
+#[derive(Message)]
+struct Mapping {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "5")]
+    filename: u64,
+    #[prost(bool, tag = "7")]
+    has_functions: bool,
+}
+
+#[derive(Message)]
+struct Location {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    mapping_id: u64,
+    /// Innermost first.
+    #[prost(message, repeated, tag = "4")]
+    line: Vec<Line>,
+}
+
+#[derive(Message)]
+struct Line {
+    #[prost(uint64, tag = "1")]
+    function_id: u64,
+    #[prost(uint32, tag = "2")]
+    line: u32,
+}
+
+#[derive(Message)]
+struct Function {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    name: u64,
+    #[prost(uint64, tag = "4")]
+    filename: u64,
+}
+
+/// The profile, and the number that each of its strings, functions and locations goes by.
+#[derive(Default)]
+struct Builder {
+    profile: Profile,
+    strings: BTreeMap<String, u64>,
+    functions: BTreeMap<(u64, u64), u64>,
+    locations: BTreeMap<Frame, u64>,
+}
+
+impl Builder {
+    fn string(&mut self, text: &str) -> u64 {
+        *self.strings.entry(text.into()).or_insert_with(|| {
+            self.profile.string_table.push(text.into());
+            self.profile.string_table.len() as u64 - 1
+        })
+    }
+
+    fn line(&mut self, function: &str, file: &str, line: u32) -> Line {
+        let (name, filename) = (self.string(function), self.string(file));
+        let function_id = *self.functions.entry((name, filename)).or_insert_with(|| {
+            let id = self.profile.function.len() as u64 + 1;
+            self.profile.function.push(Function { id, name, filename });
+            id
+        });
+        Line { function_id, line }
+    }
+
+    fn location(&mut self, frame: Frame) -> u64 {
+        if let Some(&id) = self.locations.get(&frame) {
+            return id;
+        }
+        let inlined = frame.inlined.iter().map(|each| (&each.function, &each.file, each.line));
+        let places = inlined.chain([(&frame.function, &frame.file, frame.line)]);
+        let line = places.map(|(function, file, line)| self.line(function, file, line)).collect();
+        let id = self.profile.location.len() as u64 + 1;
+        self.profile.location.push(Location { id, mapping_id: KERNEL, line });
+        self.locations.insert(frame, id);
+        id
+    }
+
+    fn add(&mut self, incident: &Incident, sources: &mut Sources) {
+        let labels = [
+            ("incident", &*incident.id),
+            ("kind", incident.kind.label()),
+            ("name", &incident.name),
+            ("process", &incident.task.process),
+            ("culprit", incident.culprit_label()),
+        ];
+        for share in shares(incident, sources) {
+            let label =
+                labels.map(|(key, text)| Label { key: self.string(key), text: self.string(text) });
+            let location_id = share.frames.into_iter().map(|frame| self.location(frame)).collect();
+            let value = vec![share.samples, share.ns];
+            self.profile.sample.push(Sample { location_id, value, label: label.into() });
+        }
+    }
+}
+
+pub fn write(
+    incidents: impl Iterator<Item = Result<Incident>>,
+    sources: &mut Sources,
+    out: impl Write,
+) -> Result<()> {
+    let mut builder = Builder::default();
+    // The format reserves the first string.
+    builder.string("");
+    for (name, unit) in [("samples", "count"), ("cpu", "nanoseconds")] {
+        let value_type = ValueType { name: builder.string(name), unit: builder.string(unit) };
+        builder.profile.sample_type.push(value_type);
+    }
+    let filename = builder.string("[kernel]");
+    builder.profile.mapping.push(Mapping { id: KERNEL, filename, has_functions: true });
+
+    let mut gzip = GzEncoder::new(out, Compression::default());
+    let mut first: Option<SystemTime> = None;
+    for incident in incidents {
+        let incident = incident?;
+        builder.add(&incident, sources);
+        first = Some(first.map_or(incident.started_at, |first| first.min(incident.started_at)));
+        // Protobuf messages in a row read as one, so the samples need not wait for the tables.
+        let sample = std::mem::take(&mut builder.profile.sample);
+        gzip.write_all(&Profile { sample, ..Profile::default() }.encode_to_vec())?;
+    }
+    builder.profile.time_nanos =
+        first.and_then(|first| first.duration_since(UNIX_EPOCH).ok()).map_or(0, nanos);
+    gzip.write_all(&builder.profile.encode_to_vec())?;
+    gzip.finish()?;
+    Ok(())
+}

@@ -1,0 +1,275 @@
+//! One incident as plain text for a kernel mailing list. It names neither the host nor the cgroup.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Formatter};
+
+use anyhow::Result;
+use tracer_common::Kind;
+
+use super::Recurrence;
+use crate::incident::{Incident, Stack, State, Trigger, text};
+use crate::kernel::machine::Machine;
+use crate::store::Reader;
+use crate::symbols::source::{Place, Sources};
+use crate::text::units::{readable, utc};
+
+/// What mailing lists ask for. Frames are never wrapped.
+const COLUMNS: usize = 72;
+const MOST_STACKS: usize = 5;
+const MOST_FUNCTIONS: usize = 12;
+
+pub struct Report<'a> {
+    incident: &'a Incident,
+    machine: Machine,
+    recurrence: Recurrence,
+    /// The lines of each stack that is shown.
+    stacks: Vec<Vec<String>>,
+    has_sources: bool,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(incident: &'a Incident, store: &Reader, sources: &mut Sources) -> Result<Self> {
+        let shown = || incident.stacks.iter().take(MOST_STACKS);
+        let places: Vec<_> = shown().map(|stack| sources.stack(incident, stack)).collect();
+        Ok(Self {
+            incident,
+            machine: Machine::read(),
+            recurrence: Recurrence::of(incident, store)?,
+            stacks: shown()
+                .zip(&places)
+                .map(|(stack, places)| stack_lines(stack, places))
+                .collect(),
+            has_sources: !places.iter().flatten().all(Vec::is_empty),
+        })
+    }
+
+    fn system(&self, out: &mut Formatter) -> fmt::Result {
+        let Self { incident, machine, .. } = self;
+        writeln!(out, "\nSystem")?;
+        let is_same_release = incident.kernel_release == machine.release;
+        let version = if is_same_release { &*machine.version } else { "" };
+        row(out, "kernel", format!("{} {version}", incident.kernel_release))?;
+        row(out, "preemption model", &incident.preempt_model)?;
+        if !is_same_release || incident.started_at < machine.booted_at {
+            let warning = format!(
+                "The incident is from another boot. The rest was read for this report, under {}, and may have differed.",
+                machine.release
+            );
+            wrap(out, "  ", &warning)?;
+        } else {
+            wrap(out, "  ", "The rest was read on the machine that made this report.")?;
+        }
+        row(out, "architecture", &machine.architecture)?;
+        row(out, "HZ", &machine.hz)?;
+        row(out, "taint", &machine.taint)?;
+        row(out, "virtualisation", &machine.virtualisation)?;
+        let features = machine.scheduler_features.as_deref();
+        row(out, "sched features", features.unwrap_or("unknown; they need root and debugfs"))
+    }
+
+    fn timings(&self, out: &mut Formatter) -> fmt::Result {
+        let incident = self.incident;
+        writeln!(out, "\nTimings")?;
+        row(out, "started", format!("{}, on CPU {}", utc(incident.started_at), incident.cpu))?;
+        let limit = readable(incident.limit_ns);
+        let stretch = match incident.trigger {
+            Trigger::Function => "in one call",
+            Trigger::IrqStorm => "in many interrupts",
+            _ => "without sleeping",
+        };
+        row(out, "limit", format!("{limit} ({})", incident.trigger.label()))?;
+        row(out, "kernel time", format!("{} on a CPU {stretch}", readable(incident.kernel_ns)))?;
+        if !matches!(incident.trigger, Trigger::IrqStorm | Trigger::Function)
+            && incident.kind != Kind::Hardirq
+        {
+            let longest = readable(incident.longest_unpreempted_ns);
+            row(
+                out,
+                "preemptions",
+                format!("{}; at most {longest} without one", incident.preemptions),
+            )?;
+        }
+        row(out, "wall time", readable(incident.wall_ns))?;
+        for (name, ns) in text::wall_parts(incident) {
+            row(out, "", format!("{} {name}", readable(ns)))?;
+        }
+        if incident.unsampled_ns > 0 {
+            let time = readable(incident.unsampled_ns);
+            row(
+                out,
+                "not sampled",
+                format!("{time}: interrupts were off, or the host paused the CPU"),
+            )?;
+        }
+        if incident.estimated {
+            row(out, "precision", "two sample periods: an end is known only from samples")?;
+        }
+        if incident.state == State::Open {
+            row(out, "state", "still running; these are the times of its last record")?;
+        }
+        row(out, "seen", &self.recurrence)?;
+        match incident.lost_events {
+            0 => row(out, "lost events", "none"),
+            lost => row(out, "lost events", format!("{lost}, so samples may be missing")),
+        }
+    }
+
+    fn stacks(&self, out: &mut Formatter) -> fmt::Result {
+        let incident = self.incident;
+        let all = incident.samples();
+        if incident.stacks.is_empty() {
+            return writeln!(out, "\nThere are no stacks: no sample fell into it.");
+        }
+        if incident.trigger == Trigger::NoTicks {
+            writeln!(
+                out,
+                "\nThe stacks show where the ticks came back, which need not be the cause."
+            )?;
+        }
+        if incident.trigger == Trigger::Function {
+            writeln!(out, "\nThe one sample was taken as the call returned.")?;
+        }
+        for (stack, lines) in incident.stacks.iter().zip(&self.stacks) {
+            writeln!(out, "\nStack in {} of {all} samples", stack.samples)?;
+            lines.iter().try_for_each(|line| writeln!(out, "  {line}"))?;
+        }
+        let rest = &incident.stacks[self.stacks.len()..];
+        if !rest.is_empty() {
+            let samples: u64 = rest.iter().map(|stack| stack.samples).sum();
+            writeln!(out, "\nOther stacks: {}, in {samples} of {all} samples", rest.len())?;
+            writeln!(out, "\nSamples in each function or its callees, for those not in all")?;
+            for (function, samples) in busiest_functions(incident) {
+                writeln!(out, "  {samples:>6}  {function}")?;
+            }
+        }
+        writeln!(out, "\nThe offsets of each stack are those of one of its samples.")?;
+        if !self.has_sources {
+            writeln!(out, "No debug information was read; scripts/faddr2line gives their lines.")?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for Report<'_> {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        let incident = self.incident;
+        wrap(out, "", &text::headline(incident))?;
+        self.system(out)?;
+        self.timings(out)?;
+        self.stacks(out)?;
+        if !incident.user_stack.is_empty() {
+            writeln!(out, "\nUser stack")?;
+            incident.user_stack.iter().try_for_each(|frame| writeln!(out, "  {frame}"))?;
+        }
+        writeln!(out, "\nMeasured by kspan {}, incident {}", env!("CARGO_PKG_VERSION"), incident.id)
+    }
+}
+
+/// What a few stacks do not show of a varied profile.
+fn busiest_functions(incident: &Incident) -> Vec<(&str, u64)> {
+    let mut samples = BTreeMap::<&str, u64>::new();
+    for stack in &incident.stacks {
+        for (depth, frame) in stack.frames.iter().enumerate() {
+            if !stack.frames[..depth].contains(frame) {
+                *samples.entry(frame).or_default() += stack.samples;
+            }
+        }
+    }
+    let all = incident.samples();
+    let mut busiest: Vec<_> = samples.into_iter().filter(|(_, count)| *count < all).collect();
+    busiest.sort_by_key(|(_, count)| Reverse(*count));
+    busiest.truncate(MOST_FUNCTIONS);
+    busiest
+}
+
+/// The frames as the kernel prints them, each below the functions that are inlined in it.
+pub fn stack_lines(stack: &Stack, places: &[Vec<Place>]) -> Vec<String> {
+    let at = |place: &Place| match place.line {
+        0 => format!(" ({})", place.file),
+        line => format!(" ({}:{line})", place.file),
+    };
+    let mut lines = Vec::new();
+    for (depth, (frame, places)) in stack.frames.iter().zip(places).enumerate() {
+        let inlined = places.split_last().map(|(_, inlined)| inlined).unwrap_or_default();
+        lines.extend(
+            inlined.iter().map(|place| format!("{}{} [inline]", place.function, at(place))),
+        );
+        let (symbol, module) = frame.split_at(frame.find(" [").unwrap_or(frame.len()));
+        let offset = stack.offsets.get(depth).filter(|_| !frame.starts_with('['));
+        let offset = offset.map(|offset| format!("+{offset:#x}")).unwrap_or_default();
+        lines
+            .push(format!("{symbol}{offset}{module}{}", places.last().map(at).unwrap_or_default()));
+    }
+    lines
+}
+
+fn row(out: &mut Formatter, label: &str, value: impl Display) -> fmt::Result {
+    wrap(out, &format!("  {label:<18}"), &value.to_string())
+}
+
+/// Lines after the first are indented as far as `lead` is long.
+fn wrap(out: &mut Formatter, lead: &str, text: &str) -> fmt::Result {
+    let mut line = lead.to_owned();
+    for word in text.split_whitespace() {
+        if line.len() > lead.len() {
+            if line.chars().count() + 1 + word.chars().count() > COLUMNS {
+                writeln!(out, "{line}")?;
+                line = " ".repeat(lead.len());
+            } else {
+                line.push(' ');
+            }
+        }
+        line += word;
+    }
+    writeln!(out, "{line}")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn inlined_functions_stand_above_their_frame() {
+        let place =
+            |function: &str, line| Place { function: function.into(), file: "a.c".into(), line };
+        let frames = vec!["spin [stall]".into(), "[unresolved]".into()];
+        let stack = Stack { samples: 1, frames, offsets: vec![26, 0] };
+        assert_eq!(
+            stack_lines(&stack, &[vec![place("inner", 3), place("spin", 9)], Vec::new()]),
+            ["inner (a.c:3) [inline]", "spin+0x1a [stall] (a.c:9)", "[unresolved]"]
+        );
+    }
+
+    #[test]
+    fn functions_in_every_sample_are_not_among_the_busiest() {
+        let expected = [("zap_pte_range", 11), ("free_pages_and_swap_cache", 5)];
+        assert_eq!(busiest_functions(&Incident::example()), expected);
+    }
+
+    #[test]
+    fn a_report_counts_folded_repeats_and_owns_up_to_losses_and_to_another_boot() {
+        let incident =
+            Incident { lost_events: 7, kernel_release: "0.1".into(), ..Incident::example() };
+        let started_at = incident.started_at + Duration::from_hours(1);
+        let later = Incident { id: "b".into(), started_at, repeats: 40, ..incident.clone() };
+        let report = Report {
+            incident: &incident,
+            machine: Machine::read(),
+            recurrence: Recurrence::among(&incident, &[later, incident.clone()]),
+            stacks: Vec::new(),
+            has_sources: false,
+        };
+        let text = report.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+        for expected in [
+            "42 times from 2026-12-25 05:00:00 UTC to 2026-12-25 06:00:00 UTC",
+            "lost events 7,",
+            "from another boot",
+        ] {
+            assert!(text.contains(expected), "{expected} in {report}");
+        }
+        assert!(!text.contains("postgresql.service"), "{report}");
+    }
+}

@@ -1,0 +1,169 @@
+//! The daemon's HTTP server, on a TCP port and on a Unix socket.
+//!
+//! It shares a thread with the systemd ping, so whatever reads a disk or hashes a password runs
+//! on another, and only a few at a time.
+
+mod api;
+pub mod client;
+mod connections;
+mod gzip;
+mod listen_address;
+mod pages;
+mod passwords;
+mod routes;
+mod security;
+pub mod socket;
+mod store_gate;
+mod tls;
+mod web_config;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use axum::Router;
+use axum::extract::Request;
+use axum::response::Response;
+use tokio::net::TcpListener;
+use tower::ServiceExt;
+
+pub use self::api::parse_query;
+use self::connections::{Connections, Lease};
+pub use self::listen_address::ListenAddress;
+use self::routes::Routes;
+use self::security::{Guard, Security};
+pub use self::socket::Socket;
+use crate::daemon::{Recent, Status};
+
+const MOST_TCP_CONNECTIONS: usize = 128;
+const MOST_LOCAL_CONNECTIONS: usize = 32;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Web {
+    pub listen_address: ListenAddress,
+    pub config_file: Option<PathBuf>,
+    pub enable_incidents: bool,
+}
+
+/// Checks the web configuration file and the certificates that it names, and says what they set up.
+pub fn describe(web: &Web) -> Result<String> {
+    let security = Security::load(web.config_file.as_deref())?;
+    let incidents = match (security.authenticates(), web.enable_incidents) {
+        (true, _) => "incidents are served to those who authenticate",
+        (false, true) => "incidents are served to anyone who can connect",
+        (false, false) => "incidents are not served there",
+    };
+    Ok(format!("{}, {}; {incidents}", web.listen_address.0[0], security.summary()))
+}
+
+pub struct Server {
+    listener: TcpListener,
+    guard: Arc<Guard>,
+    incidents_over_tcp: bool,
+}
+
+impl Server {
+    pub async fn bind(web: &Web) -> Result<Self> {
+        let security = Security::load(web.config_file.as_deref())?;
+        Ok(Self {
+            listener: listen(&web.listen_address.0).await?,
+            incidents_over_tcp: web.enable_incidents || security.authenticates(),
+            guard: Arc::new(Guard::new(security, web.config_file.clone())),
+        })
+    }
+
+    pub fn url(&self) -> Result<String> {
+        let scheme = if self.guard.security().tls.is_some() { "https" } else { "http" };
+        Ok(format!("{scheme}://{}", self.listener.local_addr()?))
+    }
+
+    /// Never returns.
+    pub async fn serve(
+        self,
+        socket: Option<Socket>,
+        status: Arc<Status>,
+        recent: Arc<Recent>,
+        state_dir: &Path,
+    ) {
+        let routes = Routes::new(status, recent, state_dir);
+        tokio::join!(
+            self.serve_tcp(routes.for_tcp(self.incidents_over_tcp)),
+            serve_socket(socket, state_dir, routes.for_socket()),
+            self.guard.follow_files(),
+        );
+    }
+
+    async fn serve_tcp(&self, router: Router) {
+        let mut connections = Connections::new(MOST_TCP_CONNECTIONS);
+        loop {
+            let accepted = self.listener.accept().await;
+            let (guard, router) = (self.guard.clone(), router.clone());
+            let serve = async move |(stream, _): (tokio::net::TcpStream, _), lease: Lease| {
+                // Without this, a response is only later.
+                let _ = stream.set_nodelay(true);
+                let tls = guard.security().tls.clone();
+                let answer = move |request| guard.clone().answer(request, router.clone());
+                match tls {
+                    None => lease.serve(stream, answer).await,
+                    Some(tls) => match tls.accept(stream).await {
+                        Ok(stream) => lease.serve(stream, answer).await,
+                        Err(error) => log::debug!("a TLS handshake failed: {error}"),
+                    },
+                }
+            };
+            connections.admit(accepted, serve).await;
+        }
+    }
+}
+
+/// The socket's mode is its authentication.
+async fn serve_socket(mut socket: Option<Socket>, state_dir: &Path, router: Router) {
+    let mut connections = Connections::new(MOST_LOCAL_CONNECTIONS);
+    loop {
+        let serve = async {
+            let Some(socket) = &socket else { return std::future::pending().await };
+            loop {
+                let accepted = socket.listener.accept().await;
+                let router = router.clone();
+                let answer = move |request| route(router.clone(), request);
+                connections.admit(accepted, |(stream, _), lease| lease.serve(stream, answer)).await;
+            }
+        };
+        socket = tokio::select! {
+            never = serve => never,
+            new = Socket::replacement(state_dir) => Some(new),
+        };
+    }
+}
+
+async fn route(router: Router, request: Request) -> Response {
+    router.oneshot(request).await.unwrap_or_else(|never: Infallible| match never {})
+}
+
+/// Listens on the first of `addresses` that this machine has.
+async fn listen(addresses: &[SocketAddr]) -> Result<TcpListener> {
+    let is_absent = |error: &std::io::Error| {
+        matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL))
+    };
+    let mut address = addresses[0];
+    let mut bound = TcpListener::bind(address).await;
+    for &next in &addresses[1..] {
+        if bound.as_ref().is_err_and(is_absent) {
+            address = next;
+            bound = TcpListener::bind(address).await;
+        }
+    }
+    bound.map_err(|error| {
+        let fix = match error.kind() {
+            std::io::ErrorKind::AddrInUse => {
+                "stop the program that has the port, which may be another kspan, or"
+            }
+            _ => "check the address, or",
+        };
+        anyhow!(
+            "cannot listen on {address} ({error}); {fix} choose another with --web.listen-address"
+        )
+    })
+}

@@ -1,0 +1,223 @@
+//! The pages `/incidents` and `/incidents/ID`, and their downloads.
+//!
+//! They have no script, so their policy forbids all; every link is relative, for a reverse proxy.
+
+mod flame;
+mod incident;
+mod list;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use askama::Template;
+use axum::Router;
+use axum::extract::{self, Path, State};
+use axum::http::{HeaderValue, StatusCode, Uri, header};
+use axum::middleware::map_response;
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::get;
+use serde::Deserialize;
+
+use self::incident::IncidentPage;
+use self::list::ListPage;
+use crate::daemon::Status;
+use crate::incident::{self as model, Incident};
+use crate::store::export::{Format, Recurrence, Report};
+use crate::store::{Ambiguous, Page, Reader};
+use crate::symbols::source::Sources;
+use crate::text::untrusted;
+use crate::web::parse_query;
+
+const POLICY: &str = "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
+const REPORT_EXTENSION: &str = "txt";
+
+struct Site {
+    status: Arc<Status>,
+    state_dir: PathBuf,
+}
+
+pub fn routes(status: Arc<Status>, state_dir: PathBuf) -> Router {
+    let style = ([(header::CONTENT_TYPE, "text/css")], include_str!("../../templates/style.css"));
+    Router::new()
+        .route("/incidents", get(list))
+        .route("/incidents/style.css", get(style))
+        .route("/incidents/merged/{format}", get(download_merged))
+        .route("/incidents/{id}", get(one))
+        .route("/incidents/{id}/{format}", get(download_one))
+        .route_layer(map_response(async |mut response: Response| {
+            let headers = response.headers_mut();
+            headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(POLICY));
+            response
+        }))
+        .with_state(Arc::new(Site { status, state_dir }))
+}
+
+/// A request that cannot be met, through no fault of the daemon.
+#[derive(Debug)]
+struct Refusal(StatusCode, String);
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&self.1)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+#[derive(Template)]
+#[template(path = "failure.html")]
+struct FailurePage {
+    /// The way from the page to `/`.
+    root: String,
+    status: StatusCode,
+    reason: String,
+}
+
+impl Site {
+    /// Reads the store on another thread, and turns a failure into a page.
+    async fn answer(
+        self: Arc<Self>,
+        uri: Uri,
+        answer: impl FnOnce(&Self, &Reader, &Uri) -> Result<Response> + Send + 'static,
+    ) -> Response {
+        let root = "../".repeat(uri.path().matches('/').count().saturating_sub(1));
+        let read = move || answer(&self, &Reader::open(&self.state_dir)?, &uri);
+        let answered = tokio::task::spawn_blocking(read).await;
+        answered.map_err(anyhow::Error::new).flatten().unwrap_or_else(|error| {
+            let status = match error.downcast_ref() {
+                Some(Refusal(status, _)) => *status,
+                None if error.is::<Ambiguous>() => StatusCode::BAD_REQUEST,
+                None => StatusCode::INTERNAL_SERVER_ERROR,
+            };
+            let reason = untrusted::text(format!("{error:#}").as_bytes());
+            (status, html(&FailurePage { root, status, reason }).ok().unwrap_or_default())
+                .into_response()
+        })
+    }
+
+    /// The store has an open incident as it was when it was raised, and the watchdog as it is now.
+    fn refresh(&self, stored: &mut Incident) {
+        if stored.state == model::State::Open
+            && let Some(live) = self.live(&stored.id)
+        {
+            *stored = Incident { user_stack: std::mem::take(&mut stored.user_stack), ..live };
+        }
+    }
+
+    fn live(&self, id: &str) -> Option<Incident> {
+        self.status.open.lock().iter().find(|open| open.id == id).cloned()
+    }
+
+    fn find(&self, store: &Reader, id: &str) -> Result<Incident> {
+        let mut incident = store.get(id)?.or_else(|| self.live(id)).ok_or_else(|| {
+            let reason = "no incident has this id; it may have aged out of the store, or been folded into a repeat";
+            Refusal(StatusCode::NOT_FOUND, reason.into())
+        })?;
+        self.refresh(&mut incident);
+        Ok(incident)
+    }
+
+    /// The first page has every open incident, however many newer ones there are.
+    fn page(&self, store: &Reader, uri: &Uri) -> Result<Page> {
+        let query = parse_query(uri).map_err(|reason| Refusal(StatusCode::BAD_REQUEST, reason))?;
+        let mut page = store.list(&query)?;
+        if query.after.is_none() {
+            // The store may have failed to take one, or have it under an earlier culprit.
+            let mut open = self.status.open.lock().clone();
+            query.retain(&mut open);
+            open.retain(|each| page.incidents.iter().all(|other| other.id != each.id));
+            page.total = page.total.max((page.incidents.len() + open.len()) as u64);
+            page.incidents.extend(open);
+        }
+        page.incidents.iter_mut().for_each(|incident| self.refresh(incident));
+        Ok(page)
+    }
+}
+
+fn html(page: &impl Template) -> Result<Response> {
+    Ok(Html(page.render()?).into_response())
+}
+
+async fn list(State(site): State<Arc<Site>>, uri: Uri) -> Response {
+    site.answer(uri, |site, store, uri| {
+        let page = site.page(store, uri)?;
+        html(&ListPage::new(&page, extract::Query::try_from_uri(uri)?.0))
+    })
+    .await
+}
+
+async fn one(State(site): State<Arc<Site>>, Path(id): Path<String>, uri: Uri) -> Response {
+    #[derive(Deserialize)]
+    struct View {
+        zoom: String,
+    }
+    site.answer(uri, move |site, store, uri| {
+        let incident = site.find(store, &id)?;
+        let zoom = extract::Query::<View>::try_from_uri(uri).map(|view| view.0.zoom);
+        let recurrence = Recurrence::of(&incident, store)?;
+        html(&IncidentPage::new(&incident, recurrence, &zoom.unwrap_or_default()))
+    })
+    .await
+}
+
+async fn download_one(
+    State(site): State<Arc<Site>>,
+    Path((id, extension)): Path<(String, String)>,
+    uri: Uri,
+) -> Response {
+    site.answer(uri, move |site, store, _| {
+        let incident = site.find(store, &id)?;
+        if extension == REPORT_EXTENSION {
+            let report = Report::new(&incident, store, &mut Sources::default())?;
+            return Ok(report.to_string().into_response());
+        }
+        download(&incident.id.clone(), &extension, &[incident])
+    })
+    .await
+}
+
+async fn download_merged(
+    State(site): State<Arc<Site>>,
+    Path(extension): Path<String>,
+    uri: Uri,
+) -> Response {
+    site.answer(uri, move |site, store, uri| {
+        download("merged", &extension, &site.page(store, uri)?.incidents)
+    })
+    .await
+}
+
+fn download(name: &str, extension: &str, incidents: &[Incident]) -> Result<Response> {
+    let missing = |reason: String| Refusal(StatusCode::NOT_FOUND, reason);
+    let format = Format::from_extension(extension).ok_or_else(|| {
+        missing("there is no such format; ask for svg, folded, pprof or json".into())
+    })?;
+    let mut bytes = Vec::new();
+    format
+        .write(incidents.iter().cloned().map(Ok), &mut Sources::default(), &mut bytes)
+        .map_err(|error| missing(format!("{error:#}")))?;
+    let media_type = match format {
+        Format::Json => "application/json",
+        Format::Folded => "text/plain; charset=utf-8",
+        Format::Svg => "image/svg+xml",
+        Format::Pprof => "application/octet-stream",
+    };
+    let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let disposition = format!(r#"attachment; filename="kspan-{name}.{}""#, format.extension());
+    let headers = [(header::CONTENT_TYPE, media_type), (header::CONTENT_DISPOSITION, &disposition)];
+    Ok((headers, bytes).into_response())
+}
+
+/// The downloads that are worth offering.
+fn extensions(incidents: &[Incident]) -> impl Iterator<Item = &'static str> + use<> {
+    let has_samples = incidents.iter().any(|incident| incident.samples() > 0);
+    let formats = Format::ALL.into_iter().filter(move |each| has_samples || !each.needs_samples());
+    formats.map(Format::extension)
+}
+
+/// `?key=value`, or nothing.
+fn query_string(parameters: &[(&str, &str)]) -> String {
+    let text = serde_urlencoded::to_string(parameters).unwrap_or_default();
+    if text.is_empty() { text } else { format!("?{text}") }
+}

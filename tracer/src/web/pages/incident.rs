@@ -1,0 +1,111 @@
+//! The page of one incident.
+
+use askama::Template;
+use tracer_common::Kind;
+
+use super::flame::{Flame, ROW_PIXELS};
+use super::{REPORT_EXTENSION, extensions, query_string};
+use crate::incident::{Incident, State, Trigger, text};
+use crate::store::export::Recurrence;
+use crate::text::units::{readable, utc};
+
+#[derive(Template)]
+#[template(path = "incident.html")]
+pub struct IncidentPage<'a> {
+    root: &'static str,
+    incident: &'a Incident,
+    recurrence: Recurrence,
+    flame: Flame<'a>,
+}
+
+/// A piece of the bar of wall time.
+struct Part {
+    name: &'static str,
+    time: String,
+    left_percent: f64,
+    width_percent: f64,
+}
+
+impl Part {
+    /// Gives it the same colour in every incident.
+    fn class(&self) -> &'static str {
+        match self.name {
+            "on CPU" | "in interrupts" => "running",
+            "waiting for a CPU" => "waiting",
+            "asleep" | "left for tasks" => "asleep",
+            "interrupted" => "interrupted",
+            _ => "stolen",
+        }
+    }
+}
+
+impl<'a> IncidentPage<'a> {
+    pub fn new(incident: &'a Incident, recurrence: Recurrence, zoom: &str) -> Self {
+        Self { root: "../", incident, recurrence, flame: Flame::new(incident, zoom) }
+    }
+
+    fn facts(&self) -> Vec<(&'static str, String)> {
+        let incident = self.incident;
+        let task = &incident.task;
+        let limit = format!("{} ({})", readable(incident.limit_ns), incident.trigger.label());
+        let mut facts = vec![
+            ("Started", format!("{}, on CPU {}", utc(incident.started_at), incident.cpu)),
+            ("Limit", limit),
+            (
+                "Kernel",
+                format!("{}, preemption {}", incident.kernel_release, incident.preempt_model),
+            ),
+        ];
+        if !matches!(incident.trigger, Trigger::IrqStorm | Trigger::Function)
+            && incident.kind != Kind::Hardirq
+        {
+            let longest = readable(incident.longest_unpreempted_ns);
+            facts.push((
+                "Preemptions",
+                format!("{}; at most {longest} without one", incident.preemptions),
+            ));
+        }
+        if !matches!(incident.kind, Kind::Hardirq | Kind::Softirq) {
+            facts.push(("Thread", format!("{} ({})", task.comm, task.tid)));
+            facts.extend(task.cgroup.clone().map(|path| ("Cgroup", path)));
+        }
+        facts.extend(incident.rule.clone().map(|reason| ("Rule", reason)));
+        if incident.unsampled_ns > 0 {
+            facts.push(("Not sampled", readable(incident.unsampled_ns)));
+        }
+        if incident.repeats > 0 {
+            facts.push((
+                "Repeats",
+                format!("the longest of {} that were folded", incident.repeats + 1),
+            ));
+        }
+        if incident.lost_events > 0 {
+            facts.push((
+                "Lost events",
+                format!("{}, so samples may be missing", incident.lost_events),
+            ));
+        }
+        facts
+    }
+
+    fn parts(&self) -> Vec<Part> {
+        let parts = text::wall_parts(self.incident);
+        let whole_ns: f64 = parts.iter().map(|(_, ns)| *ns as f64).sum();
+        let place = |left: &mut f64, (name, ns): (&'static str, u64)| {
+            let (left_percent, width_percent) = (*left, ns as f64 / whole_ns * 100.0);
+            *left += width_percent;
+            Some(Part { name, time: readable(ns), left_percent, width_percent })
+        };
+        parts.into_iter().scan(0.0, place).collect()
+    }
+
+    fn alike_link(&self) -> String {
+        let Incident { kind, name, .. } = self.incident;
+        let culprit = self.incident.culprit_label();
+        query_string(&[("culprit", culprit), ("kind", kind.label()), ("name", name)])
+    }
+
+    fn formats(&self) -> impl Iterator<Item = &'static str> {
+        extensions(std::slice::from_ref(self.incident))
+    }
+}

@@ -1,0 +1,97 @@
+//! Which routes there are, and who gets which.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+
+use super::{api, gzip, store_gate};
+use crate::daemon::{Recent, Snapshot, Status, metrics};
+use crate::web::{client, pages};
+
+pub struct Routes {
+    public: Router,
+    /// Those that show stacks.
+    incidents: Router,
+    /// What local commands ask.
+    local: Router,
+}
+
+impl Routes {
+    pub fn new(status: Arc<Status>, recent: Arc<Recent>, state_dir: &Path) -> Self {
+        let public = Router::new()
+            .route("/", get(Html(include_str!("index.html"))))
+            .route("/metrics", get(scrape))
+            .route("/-/healthy", get(healthy))
+            .route("/-/ready", get(ready))
+            .route_layer(from_fn(gzip::compress))
+            .with_state(status.clone());
+        let incidents = api::routes(state_dir.into())
+            .merge(pages::routes(status.clone(), state_dir.into()))
+            .route_layer(from_fn(gzip::compress))
+            .route_layer(from_fn_with_state(store_gate::Gate::default(), store_gate::pass));
+        let snapshot = move || std::future::ready(Json(Snapshot::take(&status, &recent)));
+        Self {
+            public,
+            incidents,
+            local: Router::new().route(client::SNAPSHOT_ROUTE, get(snapshot)),
+        }
+    }
+
+    pub fn for_tcp(&self, with_incidents: bool) -> Router {
+        let incidents = match with_incidents {
+            true => self.incidents.clone(),
+            false => self.incidents.clone().route_layer(from_fn(closed)),
+        };
+        self.public.clone().merge(incidents).fallback(not_found)
+    }
+
+    pub fn for_socket(&self) -> Router {
+        self.for_tcp(true).merge(self.local.clone())
+    }
+}
+
+async fn closed(_: Request, _: Next) -> (StatusCode, &'static str) {
+    (
+        StatusCode::FORBIDDEN,
+        "Stacks are private, so incidents are not served on this port. Run `kspan incidents` on the host, or set up authentication with --web.config.file, or pass --web.enable-incidents.\n",
+    )
+}
+
+async fn not_found() -> (StatusCode, &'static str) {
+    (StatusCode::NOT_FOUND, "There is no such route; / lists them.\n")
+}
+
+async fn scrape(State(status): State<Arc<Status>>) -> Response {
+    match metrics::render(&status) {
+        Ok(text) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
+            .into_response(),
+        Err(error) => {
+            (StatusCode::INTERNAL_SERVER_ERROR, format!("cannot encode the metrics: {error}\n"))
+                .into_response()
+        }
+    }
+}
+
+async fn ready(State(status): State<Arc<Status>>) -> (StatusCode, &'static str) {
+    if status.is_attached() {
+        (StatusCode::OK, "kspan is ready.\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "kspan is still attaching its hooks.\n")
+    }
+}
+
+async fn healthy(State(status): State<Arc<Status>>) -> (StatusCode, String) {
+    match status.heartbeats.needing_restart() {
+        None => (StatusCode::OK, "kspan is healthy.\n".into()),
+        Some(thread) => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("kspan's {} thread is stuck.\n", thread.label()),
+        ),
+    }
+}
