@@ -39,6 +39,8 @@ pub struct Cpu {
     /// Whose spans those are; 0 until the first switch.
     pub owner: u64,
     pub(crate) switched_ns: u64,
+    /// Nonzero while the idle task runs.
+    pub idle: u64,
     pub class: Class,
     pub sampler: SamplerClock,
     /// The longest kernel time of each kind since the daemon last took the value.

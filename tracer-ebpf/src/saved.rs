@@ -33,7 +33,8 @@ pub fn find(task: Task) -> Option<*mut Saved> {
 /// The state of a task that is being woken, unless there is no room for it.
 #[inline(always)]
 pub fn for_wakeup(task: Task) -> Option<*mut Saved> {
-    find_or_add(&TASKS, &task.address(), &UNSEEN)
+    // A task that is queued is woken too, and a new entry would hide the one that it has.
+    find(task).or_else(|| find_or_add(&TASKS, &task.address(), &UNSEEN))
 }
 
 /// The state of a task that leaves its CPU. If there is no room for it, that is counted.

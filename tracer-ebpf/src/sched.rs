@@ -127,6 +127,7 @@ fn kspan_switch(context: BtfTracePointContext) -> u32 {
         switch_out(&context, cpu, kernel, now_ns);
         let next: Task = argument(&context, 2);
         cpu.owner = next.address();
+        cpu.idle = next.is_idle().into();
         let waited = if next.is_idle() {
             cpu.class = Class::Kthread;
             None

@@ -69,7 +69,7 @@ pub struct Probes {
 }
 
 impl Probes {
-    /// Attaches nothing yet, and so never waits for the rest of the machine.
+    /// Attaches nothing yet.
     pub fn load(
         resolution: Resolution,
         features: Features,
@@ -105,7 +105,7 @@ impl Probes {
 
         let (on_demand, watching) = (features.syscalls_on_demand, !watches.is_empty());
         let hooks = Hooks::load(&mut ebpf, &traits, preemption, on_demand, watching)?;
-        let watches = Watches::prepare(&ebpf, watches)?;
+        let watches = Watches::prepare(&ebpf, watches, traits.hazards)?;
         let (ring, tables) = (Ring::take(&mut ebpf)?, UsageTables::take(&mut ebpf)?);
         Ok((Self { ebpf, hooks, sampler, watches, features, traits, shared }, ring, tables))
     }
@@ -207,7 +207,13 @@ fn load_maps(layout: Layout, sizes: MapSizes) -> Result<Ebpf> {
         .load(OBJECT)
         .map_err(|error| {
             log::debug!("{error}");
-            anyhow::anyhow!("{}", anyhow::Error::new(error).root_cause())
+            let error = anyhow::Error::new(error);
+            let cause = error.root_cause();
+            if cause.downcast_ref().is_some_and(crate::kernel::is_lasting) {
+                Unsupported(cause.to_string()).into()
+            } else {
+                anyhow::anyhow!("{cause}")
+            }
         })
         .context("cannot create kspan's BPF maps (in a container or under seccomp, allow the bpf syscall; --verbose says more)")
 }

@@ -172,7 +172,7 @@ impl Watchdog {
         })?;
 
         let (symbol_requests, requested) = crossbeam_channel::unbounded();
-        let (answers, symbol_tables) = crossbeam_channel::unbounded();
+        let (answers, symbol_answers) = crossbeam_channel::unbounded();
         let naming = Naming::new(loader.table.clone(), symbol_requests.clone(), Instant::now());
         let shared = status.clone();
         // Nothing waits for this thread at the end, since it may be stuck and has nothing to finish.
@@ -182,7 +182,7 @@ impl Watchdog {
         let shared = status.clone();
         let suspects = chores.clone();
         pipeline.spawn("assemble", &[], move || {
-            assembly::run(&unassembled, &reports, naming, &symbol_tables, &suspects, &shared)
+            assembly::run(&unassembled, &reports, naming, &symbol_answers, &suspects, &shared)
         })?;
         let shared = status.clone();
         pipeline.spawn("read", &[], move || reader::run(ring, &stopped, &records, &shared))?;

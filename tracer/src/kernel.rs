@@ -33,6 +33,11 @@ pub fn is_refusal(error: &std::io::Error) -> bool {
     error.kind() == ErrorKind::PermissionDenied
 }
 
+/// Whether an error says that the kernel lacks something or forbids it, and so would come again.
+pub fn is_lasting(error: &std::io::Error) -> bool {
+    is_refusal(error) || matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unsupported)
+}
+
 /// The kernel's release, as `uname -r` prints it.
 pub fn release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()

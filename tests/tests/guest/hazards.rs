@@ -39,6 +39,8 @@ fn the_irq_work_hooks_stay_off_where_rcu_would_loop() {
         "{report}"
     );
     assert!(report.contains("hardirq, hrtimer"), "{report}");
+    let mut watch = with_renamed(&names, no_softirq, "trace --watch=vfs_read=1s");
+    assert_refused(&mut watch, 1, &["cannot watch vfs_read", "CVE-2025-39744"]);
     let report = succeed(&mut with_renamed(&names, "true", "check"));
     assert!(report.contains("hardirq, irq_work, hrtimer"), "{report}");
 }

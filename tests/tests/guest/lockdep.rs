@@ -50,8 +50,9 @@ fn assert_checker_is_silent(scenario: impl FnOnce()) {
 #[test]
 fn run_trips_no_check() {
     assert_checker_is_silent(|| {
-        // This kernel is so slow that the default limit makes every kind of hook send records.
         let mut kspan = Daemon::run(&["--cgroup-metrics"]);
+        // This makes the sampler and the switch hook send records meanwhile.
+        let _stall = Running::workload("endless");
         fork_under_memory_pressure();
         assert!(kspan.metrics().sum("kspan_runqueue_latency_seconds_count", &[]) > 200.0);
         assert!(!kspan.stop().is_empty());

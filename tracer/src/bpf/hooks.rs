@@ -11,6 +11,7 @@ use super::plan::{Attachment, Point, TwoForms, classic_forms, plan, unbearable};
 use crate::kernel;
 use crate::kernel::layout::Traits;
 use crate::kernel::preemption::Preemption;
+use crate::kernel::tracefs::Tracefs;
 
 /// A family of hooks, in the order of attachment: until switches are followed, no span is safe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
@@ -66,6 +67,7 @@ pub struct Hooks {
     plan: Vec<Attachment>,
     on_demand: bool,
     missed: MissCounts,
+    tracefs: Option<Tracefs>,
 }
 
 impl Hooks {
@@ -81,8 +83,9 @@ impl Hooks {
         let mut plan = plan(traits, &kernel);
         let mut two_forms = Vec::from(TwoForms::ALL.map(TwoForms::btf_form));
         let mut classic_failure = None;
+        let mut tracefs = None;
         if traits.preemptible_syscall_hooks && preemption.preempts_kernel() {
-            match classic_forms(&TwoForms::ALL, traits) {
+            match classic_forms(&TwoForms::ALL, traits, &mut tracefs) {
                 Ok(forms) => two_forms = forms,
                 Err(error) => classic_failure = Some(format!("{error:#}")),
             }
@@ -113,6 +116,7 @@ impl Hooks {
             plan,
             on_demand,
             missed: MissCounts::default(),
+            tracefs,
         };
         hooks.for_each_family(|attachment| attachment.load(ebpf, Some(&kernel)), |_| ())?;
         Ok(hooks)
@@ -252,7 +256,7 @@ impl Hooks {
     fn replace_with_classic(&mut self, hook: Hook, ebpf: &mut Ebpf, traits: &Traits) -> Result<()> {
         let old: Vec<_> = self.plan.iter().filter(|attachment| attachment.hook == hook).collect();
         let events: Vec<_> = old.iter().filter_map(|attachment| attachment.event).collect();
-        let mut forms = classic_forms(&events, traits)?;
+        let mut forms = classic_forms(&events, traits, &mut self.tracefs)?;
         forms.iter().try_for_each(|form| form.load(ebpf, None))?;
         for (form, old) in forms.iter_mut().zip(old) {
             if old.is_attached() {

@@ -8,6 +8,7 @@ use aya::{Btf, Ebpf};
 use aya_obj::btf::BtfKind;
 
 use super::{Hook, explain_load, program};
+use crate::kernel::hazards::IRQ_WORK_LOOP;
 use crate::kernel::layout::Traits;
 use crate::kernel::names::{IRQ_WORK_VECTOR, X86_VECTORS};
 use crate::kernel::perf::PerfEvent;
@@ -86,12 +87,20 @@ impl TwoForms {
     }
 }
 
-pub fn classic_forms(events: &[TwoForms], traits: &Traits) -> Result<Vec<Attachment>> {
+/// `tracefs` is opened if need be, and stays open: giving up a private mount waits for RCU.
+pub fn classic_forms(
+    events: &[TwoForms],
+    traits: &Traits,
+    tracefs: &mut Option<Tracefs>,
+) -> Result<Vec<Attachment>> {
     ensure!(traits.plain_event_header, "this kernel's trace events have a header of their own");
-    // Giving up a private mount waits for RCU.
+    // Whoever is detaching from an event holds a lock that this needs.
     waiting::explain("look up events in tracefs", || {
-        let tracefs = Tracefs::open()?;
-        events.iter().map(|event| event.classic_form(&tracefs)).collect()
+        let tracefs = match tracefs {
+            Some(open) => open,
+            None => tracefs.insert(Tracefs::open()?),
+        };
+        events.iter().map(|event| event.classic_form(tracefs)).collect()
     })
 }
 
@@ -101,9 +110,7 @@ pub fn unbearable(traits: &Traits) -> Vec<(Hook, String)> {
     if traits.hazards.irq_work_loops {
         // On arm64 an irq_work comes through the same events as every other interrupt.
         let hook = if cfg!(target_arch = "x86_64") { Hook::IrqWork } else { Hook::Hardirq };
-        let reason = "the hook could hang a CPU of this kernel (CVE-2025-39744); use Linux \
-                      6.1.191, 6.12.43, 6.17 or later";
-        families.push((hook, reason.to_owned()));
+        families.push((hook, IRQ_WORK_LOOP.to_owned()));
     }
     if !traits.resched_events {
         let reason = if traits.has_resched_event {

@@ -10,7 +10,7 @@ use aya::programs::{self, ProgramFd};
 
 use super::{Resolution, Shared, explain_load, program};
 use crate::kernel::perf::PerfEvent;
-use crate::kernel::{self, cpus};
+use crate::kernel::{self, Unsupported, cpus, waiting};
 
 const PROGRAM: &str = "kspan_sample";
 
@@ -64,8 +64,10 @@ impl Sampler {
         let Resolution { period_ns, .. } = resolution;
         let retime = std::mem::replace(&mut self.period_ns, period_ns) != period_ns;
         self.timers.retain(|&cpu, timer| {
-            // A throttled timer would miss a long softirq on its idle CPU.
-            let restart = retime || shared.sampler_clock(cpu).throttled != 0;
+            // A throttled timer would miss a long softirq on its idle CPU. Restarting it waits
+            // for that CPU, so one that may have its interrupts off is left alone.
+            let is_throttled = shared.sampler_clock(cpu).throttled != 0;
+            let restart = retime || (is_throttled && shared.is_at_rest(cpu));
             let keep = wanted.contains(&cpu)
                 && !timer.has_died(cpu, shared)
                 && (!restart || timer.event.set_period(period_ns).is_ok());
@@ -95,6 +97,12 @@ impl Sampler {
     }
 }
 
+impl Drop for Sampler {
+    fn drop(&mut self) {
+        waiting::explain("stop the sampler", || self.timers.clear());
+    }
+}
+
 fn explain(cpu: u32, error: &io::Error) -> anyhow::Error {
     let fix = match kernel::sysctl::<i32>("perf_event_paranoid") {
         _ if error.raw_os_error() == Some(libc::EMFILE) => {
@@ -104,5 +112,6 @@ fn explain(cpu: u32, error: &io::Error) -> anyhow::Error {
         Some(3..) => "kernel.perf_event_paranoid is above 2, so kspan needs CAP_SYS_ADMIN",
         _ => "give kspan CAP_PERFMON, and allow it the perf_event_open syscall",
     };
-    anyhow!("cannot start the sampler on CPU {cpu} ({error}); {fix}")
+    let message = format!("cannot start the sampler on CPU {cpu} ({error}); {fix}");
+    if kernel::is_lasting(error) { Unsupported(message).into() } else { anyhow!(message) }
 }

@@ -179,6 +179,12 @@ impl Shared {
             + self.cpus.word(Self::at(cpu, sleeps)).load(Relaxed)
     }
 
+    /// Whether a CPU is idle and in no interrupt handler, so that it would answer a call at once.
+    pub fn is_at_rest(&self, cpu: u32) -> bool {
+        let word = |offset| self.cpus.word(Self::at(cpu, offset)).load(Relaxed);
+        word(offset_of!(Cpu, idle)) != 0 && word(offset_of!(Cpu, hardirq.entered_ns)) == 0
+    }
+
     pub fn interrupt_load(&self, cpu: u32) -> InterruptLoad {
         self.cpus.read(Self::at(cpu, offset_of!(Cpu, load)))
     }

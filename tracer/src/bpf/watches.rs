@@ -12,8 +12,9 @@ use tracer_common::WATCH_PLACEHOLDER;
 
 use super::OBJECT;
 use crate::kernel::functions::Functions;
+use crate::kernel::hazards::{self, Hazards, IRQ_WORK_LOOP};
 use crate::kernel::trampoline::{Attached, Program};
-use crate::kernel::{hazards, waiting};
+use crate::kernel::waiting;
 use crate::policy::Watch;
 
 /// A function whose calls are timed. Its place in the list is its number in the BPF programs.
@@ -30,15 +31,17 @@ pub struct Watches {
     /// The programs, and the functions that they have yet to be attached to.
     pending: Option<(Object, Vec<Watch>)>,
     hooks: Vec<Attached>,
+    hazards: Hazards,
 }
 
 impl Watches {
     /// Refuses at once a function from the command line that is not safe to watch.
-    pub fn prepare(ebpf: &Ebpf, wanted: &[Watch]) -> Result<Self> {
+    pub fn prepare(ebpf: &Ebpf, wanted: &[Watch], hazards: Hazards) -> Result<Self> {
         for Watch { function, .. } in wanted.iter().filter(|watch| watch.is_flag) {
-            ensure_safe(function).with_context(|| format!("cannot watch {function}"))?;
+            ensure_safe(function, hazards).with_context(|| format!("cannot watch {function}"))?;
         }
         let mut watches = Self::default();
+        watches.hazards = hazards;
         if !wanted.is_empty() {
             watches.pending = Some((relocated(ebpf)?, wanted.to_vec()));
         }
@@ -66,9 +69,9 @@ impl Watches {
     }
 
     fn add(&mut self, object: &Object, functions: &Functions, name: &str) -> Result<()> {
-        ensure_safe(name)?;
+        ensure_safe(name, self.hazards)?;
         let function = functions.find(name)?;
-        ensure_safe(&function.name)?;
+        ensure_safe(&function.name, self.hazards)?;
         let attach = |program: &str, kind| {
             let code = object.programs.get(program).map(|found| found.function_key());
             let code = code.and_then(|key| object.functions.get(&key));
@@ -107,7 +110,11 @@ impl Drop for Watches {
     }
 }
 
-fn ensure_safe(function: &str) -> Result<()> {
+fn ensure_safe(function: &str, hazards: Hazards) -> Result<()> {
+    // Any function may be called on the way out of an irq_work's interrupt.
+    if hazards.irq_work_loops {
+        bail!("{IRQ_WORK_LOOP}");
+    }
     if let Some(result) = hazards::of_watching(function) {
         bail!(
             "kspan's hook on a function itself depends on it, so {result}; name its caller instead"

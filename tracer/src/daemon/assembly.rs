@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use crossbeam_channel::{Receiver, Sender, select};
 use tracer_common::{Kind, Record};
 
-use super::naming::Naming;
+use super::naming::{Answer, Naming};
 use super::upkeep::Chore;
 use super::{Status, decode};
 use crate::daemon::health::{Dropped, Thread};
@@ -17,7 +17,6 @@ use crate::detect::{Assembler, Host, Report, StormDetector};
 use crate::incident::{Incident, Trigger};
 use crate::kernel;
 use crate::policy::Policy;
-use crate::symbols::kallsyms::SymbolTable;
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -26,7 +25,7 @@ pub fn run(
     records: &Receiver<Box<Record>>,
     reports: &Queue<Report>,
     mut naming: Naming,
-    tables: &Receiver<Arc<SymbolTable>>,
+    answers: &Receiver<Answer>,
     upkeep: &Sender<Chore>,
     status: &Status,
 ) {
@@ -79,7 +78,7 @@ pub fn run(
                 Ok(record) => ready = naming.admit(record, Instant::now()),
                 Err(_) => break,
             },
-            recv(tables) -> table => table.into_iter().for_each(|table| naming.take_answer(table)),
+            recv(answers) -> answer => answer.into_iter().for_each(|answer| naming.take_answer(answer)),
             default(next_tick.saturating_duration_since(Instant::now())) => {}
         }
         let latest = status.policy.lock().clone();
@@ -105,6 +104,7 @@ pub fn run(
             if let Some(storm) =
                 detector.read(cpu, kernel::now_ns(), status.shared.interrupt_load(cpu))
             {
+                naming.refresh_for([storm.name, storm.callback], Instant::now());
                 assembler
                     .observe_storm(&storm, decode::storm(&storm, &mut naming.symbols), &host)
                     .into_iter()

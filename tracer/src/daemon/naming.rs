@@ -14,7 +14,6 @@ use tracer_common::{Kind, Record};
 
 use super::Status;
 use crate::daemon::health::Thread;
-use crate::kernel::waiting;
 use crate::symbols::kallsyms::{SymbolTable, loaded_modules};
 use crate::symbols::kernel::KernelSymbols;
 
@@ -22,9 +21,13 @@ use crate::symbols::kernel::KernelSymbols;
 const TRUSTED_FOR: Duration = Duration::from_millis(250);
 /// Other code that is new is BPF. Its names are worth reading all symbols again only this often.
 const BPF_READ_INTERVAL: Duration = Duration::from_secs(30);
-/// A look that takes longer is stuck, and records go on with the names that there are.
-const MAX_HOLD: Duration = Duration::from_secs(10);
+/// Listing the modules takes microseconds, and reading every symbol a fraction of a second. A look
+/// that takes longer than these is stuck, and records go on with the names that there are.
+const MAX_HOLD_FOR_LIST: Duration = Duration::from_secs(1);
+const MAX_HOLD_FOR_SYMBOLS: Duration = Duration::from_secs(10);
 const MAX_HELD_RECORDS: usize = 2048;
+/// A handler up to this number is one of x86's vectors, and no address.
+const LAST_VECTOR: u64 = 0xff;
 
 pub enum Request {
     /// Answer with a table that is right for the modules that are loaded now.
@@ -33,28 +36,28 @@ pub enum Request {
     ExpectNewPrograms,
 }
 
-/// The symbols, and the modules that were loaded just before they were read.
+pub enum Answer {
+    /// Code has been loaded, and a new table follows.
+    Reading,
+    Table(Arc<SymbolTable>),
+}
+
 pub struct Loader {
     pub table: Arc<SymbolTable>,
-    modules: Vec<String>,
 }
 
 impl Loader {
     /// Also returns the cause and the fix if the kernel hides its symbols.
     pub fn read() -> (Self, Option<String>) {
-        let modules = waiting::explain("list its modules", loaded_modules);
         let table = SymbolTable::read();
         let hidden = table.as_ref().err().cloned();
-        (Self { table: table.unwrap_or_default().into(), modules }, hidden)
+        (Self { table: table.unwrap_or_default().into() }, hidden)
     }
 
     /// Runs until `requests` is closed, or nobody takes the answers.
-    pub fn run(
-        mut self,
-        requests: &Receiver<Request>,
-        answers: &Sender<Arc<SymbolTable>>,
-        status: &Status,
-    ) {
+    pub fn run(mut self, requests: &Receiver<Request>, answers: &Sender<Answer>, status: &Status) {
+        // Only here, because even this can wait for a module that is stuck.
+        let mut known_modules = loaded_modules();
         let mut next_bpf_read = Instant::now();
         loop {
             status.heartbeats.beat(Thread::Symbols);
@@ -68,13 +71,15 @@ impl Loader {
                 Err(RecvTimeoutError::Disconnected) => return,
             };
             let modules = loaded_modules();
-            if modules != self.modules || (has_unknown_address && Instant::now() >= next_bpf_read) {
-                self.modules = modules;
+            if modules != known_modules || (has_unknown_address && Instant::now() >= next_bpf_read)
+            {
+                known_modules = modules;
+                let _ = answers.send(Answer::Reading);
                 next_bpf_read = Instant::now() + BPF_READ_INTERVAL;
                 // If the symbols have been hidden since, the old names are better than none.
                 self.table = SymbolTable::read().map_or(self.table, Arc::new);
             }
-            if answers.send(self.table.clone()).is_err() {
+            if answers.send(Answer::Table(self.table.clone())).is_err() {
                 return;
             }
         }
@@ -89,6 +94,8 @@ pub struct Naming {
     looked_at: Instant,
     /// When the look that is under way was asked for.
     asked_at: Option<Instant>,
+    /// How long that look may hold records back.
+    max_hold: Duration,
     /// Oldest first, each with the time at which it came.
     held: VecDeque<(Instant, Box<Record>)>,
 }
@@ -96,7 +103,14 @@ pub struct Naming {
 impl Naming {
     pub fn new(table: Arc<SymbolTable>, requests: Sender<Request>, now: Instant) -> Self {
         let symbols = KernelSymbols::new(table);
-        Self { symbols, requests, looked_at: now, asked_at: None, held: VecDeque::new() }
+        Self {
+            symbols,
+            requests,
+            looked_at: now,
+            asked_at: None,
+            max_hold: MAX_HOLD_FOR_LIST,
+            held: VecDeque::new(),
+        }
     }
 
     /// Returns the record, unless it has to wait.
@@ -115,7 +129,12 @@ impl Naming {
         None
     }
 
-    pub fn take_answer(&mut self, table: Arc<SymbolTable>) {
+    pub fn take_answer(&mut self, answer: Answer) {
+        let Answer::Table(table) = answer else {
+            self.max_hold = MAX_HOLD_FOR_SYMBOLS;
+            return;
+        };
+        self.max_hold = MAX_HOLD_FOR_LIST;
         self.looked_at = self.asked_at.take().unwrap_or(self.looked_at);
         if !Arc::ptr_eq(&table, self.symbols.table()) {
             self.symbols = KernelSymbols::new(table);
@@ -125,12 +144,21 @@ impl Naming {
     /// The oldest held record, if its wait is over.
     pub fn release(&mut self, now: Instant) -> Option<Box<Record>> {
         let (came_at, _) = self.held.front()?;
-        let is_stuck = self.asked_at.is_some_and(|asked_at| now > asked_at + MAX_HOLD);
+        let is_stuck = self.asked_at.is_some_and(|asked_at| now > asked_at + self.max_hold);
         if *came_at <= self.looked_at || is_stuck || self.held.len() > MAX_HELD_RECORDS {
             return self.release_regardless();
         }
         self.ask(now);
         None
+    }
+
+    /// Has the names of a storm's handlers looked at. A storm sends no records, and it is judged
+    /// again and again, so nothing needs to wait.
+    pub fn refresh_for(&mut self, handlers: [u64; 2], now: Instant) {
+        let table = self.symbols.table();
+        if handlers.iter().any(|&address| address > LAST_VECTOR && table.is_loaded_code(address)) {
+            self.ask(now);
+        }
     }
 
     pub fn release_regardless(&mut self) -> Option<Box<Record>> {
@@ -153,7 +181,6 @@ impl Naming {
 
     /// The record's addresses that lie outside the kernel's own code.
     fn loaded_code(&self, record: &Record) -> impl Iterator<Item = u64> {
-        const LAST_VECTOR: u64 = 0xff;
         let origin = &record.span.origin;
         let handlers = match origin.kind {
             Kind::Hardirq | Kind::Work => [origin.name, origin.detail],
@@ -197,7 +224,9 @@ mod tests {
         assert!(naming.release(now).is_none());
         assert_eq!(asked.len(), 1);
 
-        naming.take_answer(table(&format!("{KERNEL}900000 t spin\t[new]\n")));
+        naming.take_answer(Answer::Reading);
+        assert!(naming.release(now + MAX_HOLD_FOR_LIST * 2).is_none());
+        naming.take_answer(Answer::Table(table(&format!("{KERNEL}900000 t spin\t[new]\n"))));
         let leaves = std::iter::from_fn(|| naming.release(now)).map(|each| each.kernel_stack[0]);
         assert_eq!(leaves.collect::<Vec<_>>(), [IN_MODULE, IN_KERNEL]);
         assert_eq!(&*naming.symbols.frame(IN_MODULE).function, "spin [new]");
@@ -209,7 +238,7 @@ mod tests {
         let mut naming = Naming::new(table(KERNEL), requests, Instant::now());
         let now = Instant::now() + Duration::from_secs(1);
         assert!(naming.admit(record(1, IN_MODULE), now).is_none());
-        let later = now + MAX_HOLD * 2;
+        let later = now + MAX_HOLD_FOR_LIST * 2;
         assert!(naming.admit(record(2, IN_MODULE), later).is_none());
         assert_eq!(std::iter::from_fn(|| naming.release(later)).count(), 2);
     }

@@ -7,6 +7,9 @@ use wildmatch::WildMatch;
 
 use super::btf::Structs;
 
+/// Why a hook is off where [`Hazards::irq_work_loops`] is set, and the fix.
+pub const IRQ_WORK_LOOP: &str = "the hook could hang a CPU of this kernel (CVE-2025-39744); use Linux 6.1.191, 6.12.43, 6.17 or later";
+
 /// The traps that the running kernel has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hazards {

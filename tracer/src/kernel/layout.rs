@@ -1,6 +1,6 @@
 //! What the BPF programs need to know of this kernel, taken from its BTF and never from its version.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tracer_common::Layout;
 
 use super::btf::{self, Btf};
@@ -27,24 +27,22 @@ pub struct Traits {
 }
 
 impl Traits {
-    pub fn read() -> Result<Self, Unsupported> {
-        Self::try_read().map_err(|error| Unsupported(format!("{error:#}")))
+    pub fn read() -> Result<Self> {
+        let data = std::fs::read(btf::PATH).map_err(|error| {
+            let message = format!(
+                "cannot read the kernel's BTF at {} ({error}); use a kernel built with \
+                 CONFIG_DEBUG_INFO_BTF=y, and in a container mount /sys",
+                btf::PATH
+            );
+            if super::is_lasting(&error) { Unsupported(message).into() } else { anyhow!(message) }
+        })?;
+        let btf = Btf::parse(data).with_context(|| format!("cannot use {}", btf::PATH));
+        Ok(btf.and_then(|btf| Self::of(&btf)).map_err(|error| Unsupported(format!("{error:#}")))?)
     }
 
     /// Whether incidents can say in which cgroup their task is.
     pub fn knows_cgroups(&self) -> bool {
         self.layout.can_read_memory != 0 && self.layout.task_cgroups != 0
-    }
-
-    fn try_read() -> Result<Self> {
-        let data = std::fs::read(btf::PATH).map_err(|error| {
-            anyhow::anyhow!(
-                "cannot read the kernel's BTF at {} ({error}); use a kernel built with \
-                 CONFIG_DEBUG_INFO_BTF=y, and in a container mount /sys",
-                btf::PATH
-            )
-        })?;
-        Self::of(&Btf::parse(data).with_context(|| format!("cannot use {}", btf::PATH))?)
     }
 
     fn of(btf: &Btf) -> Result<Self> {

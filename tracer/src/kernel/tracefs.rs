@@ -9,14 +9,22 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, 
 pub struct Tracefs {
     root: PathBuf,
     /// A mount that is in no mount table, and goes when this is closed.
-    _private: Option<OwnedFd>,
+    private: Option<OwnedFd>,
+}
+
+impl Drop for Tracefs {
+    fn drop(&mut self) {
+        if let Some(mount) = self.private.take() {
+            super::waiting::explain("unmount tracefs", || drop(mount));
+        }
+    }
 }
 
 impl Tracefs {
     pub fn open() -> Result<Self> {
         let usual = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"].map(Path::new);
         if let Some(root) = usual.into_iter().find(|root| root.join("events").is_dir()) {
-            return Ok(Self { root: root.into(), _private: None });
+            return Ok(Self { root: root.into(), private: None });
         }
         let mount = || {
             let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
@@ -27,7 +35,7 @@ impl Tracefs {
             .context("tracefs is not readable at /sys/kernel/tracing, and cannot be mounted")?;
         Ok(Self {
             root: format!("/proc/self/fd/{}", mount.as_raw_fd()).into(),
-            _private: Some(mount),
+            private: Some(mount),
         })
     }
 

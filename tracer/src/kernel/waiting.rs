@@ -1,7 +1,7 @@
 //! Calls in which the kernel can make kspan wait for as long as a stall lasts.
 //!
 //! Attaching or detaching a hook can wait for an RCU grace period, and none ends while a task is
-//! stuck in a read-side section. No signal ends such a wait, so all that kspan can do is say so.
+//! stuck in a read-side section. It also needs an answer from every CPU. No signal ends such a wait, so all that kspan can do is say so.
 
 use std::time::Duration;
 
@@ -20,8 +20,8 @@ pub fn explain<T>(action: &str, call: impl FnOnce() -> T) -> T {
     let watch = move || {
         if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
             let message = format!(
-                "waiting for the kernel to {action}; that can take an RCU grace period, which a \
-                 stalled kernel path holds up"
+                "waiting for the kernel to {action}; a stalled kernel path can hold that up, if it \
+                 is in an RCU read section or has interrupts off"
             );
             log::info!("{message}");
             *OVERDUE.lock() = Some(message);

@@ -69,11 +69,10 @@ impl Ages {
         });
         let mut ages: Self = saved.unwrap_or_default();
         ages.advance(now);
-        // This is the last time at which the store is known to have been in use. It owes nothing to
-        // what the wall clock says now.
-        let last_use = segments.iter().map(|segment| segment.changed).max();
         for segment in segments {
-            let age = last_use.and_then(|at| at.duration_since(segment.modified).ok());
+            // Nothing is known of such a segment, unless it was copied here or touched when it was
+            // already old. That owes nothing to what the wall clock says now.
+            let age = segment.changed.duration_since(segment.modified).ok();
             let estimate = Age { bytes: segment.bytes, age: age.unwrap_or_default() };
             ages.by_number.entry(segment.number).or_insert(estimate);
         }
