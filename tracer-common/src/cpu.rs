@@ -2,8 +2,8 @@
 
 use crate::span::Phase;
 use crate::{
-    Class, Event, Hardirq, InterruptLoad, Kind, Loss, Origin, Resched, SamplerClock, Sighting,
-    Span, Stats, WATCHES, Watch, element,
+    Class, Event, Hardirq, InterruptLoad, Kind, Loss, Origin, Resched, Sample, SamplerClock, Span,
+    Stats, WATCHES, Watch, element,
 };
 
 /// What the arithmetic needs from the kernel.
@@ -52,7 +52,7 @@ pub struct Cpu {
     pub(crate) watches: [Watch; WATCHES],
     /// Room for code that runs with interrupts off, which alone may use it.
     pub scratch_span: Span,
-    pub scratch_sighting: Sighting,
+    pub scratch_sample: Sample,
     pub scratch_stack: [u64; 32],
     /// Room for a value that is read straight back, and that may come back as another program's.
     pub scratch_word: u64,

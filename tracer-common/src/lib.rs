@@ -26,7 +26,7 @@ pub use hardirq::{Hardirq, InterruptLoad, Share, is_nmi};
 pub use histogram::{BUCKETS, Histogram};
 pub use labels::{After, Class, Context, Kind, Loss, Request, SwitchReason};
 pub use record::{CgroupPath, Comm, Event, KERNEL_FRAMES, Record, USER_FRAMES, before_slash};
-pub use sampler::{SamplerClock, Sighting};
+pub use sampler::{Sample, SamplerClock};
 pub use sched::{Departure, Resched, Saved, Waited, flags_before_request};
 pub use settings::{AddressRange, Layout, Settings};
 pub use span::{NAME_INTERRUPT, NAME_SIGNAL, Origin, Span, Stretch, Times};

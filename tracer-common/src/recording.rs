@@ -6,7 +6,7 @@ use crate::{Comm, element};
 pub type Stack = [u64; 40];
 
 /// The length of the arrays that keep one value for each task, program or pending work item.
-pub const PLACES: u32 = 1 << 15;
+pub const TABLE_ENTRIES: u32 = 1 << 15;
 
 /// Set in the last byte of a kernel thread's name, which in a real name is always NUL.
 pub const KERNEL_THREAD: u64 = u64::from_ne_bytes([0, 0, 0, 0, 0, 0, 0, 1]);

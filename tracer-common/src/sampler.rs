@@ -75,7 +75,7 @@ impl SamplerClock {
 ///
 /// It has no `Option`, since the verifier refuses a copy of the undefined part of a `None`.
 #[derive(Clone, Copy, Debug)]
-pub struct Sighting {
+pub struct Sample {
     /// False in user mode and in the idle task.
     pub in_span: bool,
     /// The base span that the task is in.
@@ -93,7 +93,7 @@ pub struct Sighting {
     pub under_interrupt: bool,
 }
 
-impl Sighting {
+impl Sample {
     pub const NO_SYSCALL: u64 = u64::MAX;
 
     #[inline(always)]
@@ -120,9 +120,9 @@ impl Accounts<'_> {
     }
 
     #[inline(always)]
-    fn confirm(&mut self, machine: &impl Machine, span: &mut Span, sighting: &Sighting) {
+    fn confirm(&mut self, machine: &impl Machine, span: &mut Span, sample: &Sample) {
         let times = &mut span.times;
-        times.starving_ns = if sighting.others_wait {
+        times.starving_ns = if sample.others_wait {
             (times.starving_ns + self.sampler.period_ns).min(times.unpreempted_ns)
         } else {
             0
@@ -134,7 +134,7 @@ impl Accounts<'_> {
         if span.times.total.kernel_ns >= machine.threshold_ns() {
             span.recorded = true;
             span.recorded_awake = true;
-            span.under_interrupt = sighting.under_interrupt;
+            span.under_interrupt = sample.under_interrupt;
             machine.emit(Event::Sample, span, self.stats);
             span.under_interrupt = false;
         }
@@ -144,6 +144,11 @@ impl Accounts<'_> {
 impl Cpu {
     /// How much of the time up to `until_ns` the sampler was kept from the running task, with no
     /// event to show that the task got anywhere.
+    ///
+    /// A span with no entry hook that keeps interrupts off is seen only once, as it turns them back
+    /// on. This is how far back it may be dated. It cannot have begun before the last switch, or
+    /// before the end of the task's last span. Time in interrupts that ended meanwhile is theirs,
+    /// since a long handler delays the sampler as well.
     #[inline(always)]
     fn blind_ns(&self, until_ns: u64) -> u64 {
         if !self.sampler.is_running() {
@@ -170,21 +175,21 @@ impl Cpu {
 
     /// Takes one sample. Interrupts are off, but a hook may be half done underneath.
     #[inline(always)]
-    pub fn sample(&mut self, machine: &impl Machine, period_ns: u64, sighting: &Sighting) {
+    pub fn sample(&mut self, machine: &impl Machine, period_ns: u64, sample: &Sample) {
         // The verifier forgets what is stored in a map, and so checks what follows once, and not
-        // once for each sighting that there can be.
-        self.scratch_sighting = *sighting;
+        // once for each sample that there can be.
+        self.scratch_sample = *sample;
         barrier(self);
         let now_ns = machine.now_ns();
         // The interrupt that carries the sample is not the span's time.
         let ran_until_ns =
             if self.hardirq.entered_ns == 0 { now_ns } else { self.hardirq.entered_ns };
-        self.class = self.scratch_sighting.class;
+        self.class = self.scratch_sample.class;
         let blind_ns = self.blind_ns(ran_until_ns);
         self.sampler.interrupts_ns = self.stats.interrupts_ns();
         let Self { task: Task { base, softirq }, sampler, longest_ns, stats, .. } = self;
         let mut accounts = Accounts { sampler, longest_ns, stats };
-        let sighting = &self.scratch_sighting;
+        let sample = &self.scratch_sample;
 
         let steal_ns = accounts.sampler.take_steal(machine.steal_ns());
         for span in [&mut *base, &mut *softirq] {
@@ -199,8 +204,8 @@ impl Cpu {
         accounts.sampler.period_ns = period_ns;
 
         if softirq.is_open() {
-            if sighting.maybe_softirq {
-                accounts.confirm(machine, softirq, sighting);
+            if sample.maybe_softirq {
+                accounts.confirm(machine, softirq, sample);
                 return;
             }
             accounts.discard_leftover(machine, softirq);
@@ -210,17 +215,19 @@ impl Cpu {
         }
         if base.is_open() {
             base.covered = false;
-            if !sighting.confirms(&base.origin) {
+            if !sample.confirms(&base.origin) {
                 accounts.discard_leftover(machine, base);
-            } else if base.origin.vcpu && (base.ran_guest || sighting.in_guest) {
+            } else if base.origin.vcpu && (base.ran_guest || sample.in_guest) {
                 accounts.discard(machine, base);
             } else {
-                accounts.confirm(machine, base, sighting);
+                accounts.confirm(machine, base, sample);
             }
         }
-        if base.is_closed() && sighting.in_span {
-            let origin = sighting.base;
-            // A path that kept interrupts off is first seen where it turns them back on.
+        if base.is_closed() && sample.in_span {
+            let origin = sample.base;
+            // A path that kept interrupts off is first seen where it turns them back on. Only a
+            // syscall or a fault is dated back. After a pause of the virtual machine, a task on its
+            // way to user mode, a kernel thread or a vCPU would be blamed for the whole pause.
             let was_hidden =
                 blind_ns != 0 && matches!(origin.kind, Kind::Syscall | Kind::Fault) && !origin.vcpu;
             let started_ns = if was_hidden { ran_until_ns - blind_ns } else { now_ns };
@@ -228,7 +235,7 @@ impl Cpu {
             if was_hidden {
                 base.run_unsampled_until(ran_until_ns);
                 base.deduct_steal(steal_ns, period_ns);
-                accounts.confirm(machine, base, sighting);
+                accounts.confirm(machine, base, sample);
             }
         }
     }

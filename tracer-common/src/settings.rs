@@ -34,7 +34,7 @@ pub struct Layout {
     pub hrtimer_function: u32,
 
     // An offset in this group is 0 where the kernel lacks the field.
-    /// Where the result register's value at entry is kept. Without one it starts as `-ENOSYS`.
+    /// Where the result register's value at entry is kept, if `result_replaces_argument` is set.
     pub regs_original_result: u32,
     /// Only PREEMPT_RT counts softirq nesting in the task.
     pub task_softirq_count: u32,
@@ -62,6 +62,11 @@ pub struct Layout {
     pub node_id: u32,
 
     // Switches: 0 or 1.
+    /// Whether `pt_regs` keeps the syscall's number in a long, as on x86, and not in an int.
+    pub syscall_number_is_long: u32,
+    /// Whether a syscall's result takes the register of its first argument, as on arm64. Otherwise
+    /// that register holds `-ENOSYS` until the call returns.
+    pub result_replaces_argument: u32,
     /// Whether `sched_switch` passes the state of the outgoing task.
     pub switch_has_state: u32,
     /// Whether `bpf_probe_read_kernel` is allowed; lockdown's confidentiality mode forbids it.

@@ -9,7 +9,18 @@ pub const NAME_SIGNAL: u64 = u64::MAX;
 pub const NAME_INTERRUPT: u64 = u64::MAX - 1;
 
 /// A hook can be interrupted or preempted between any two stores. It marks the span first, and
-/// whatever cuts in leaves a marked span's accounts alone.
+/// whatever cuts in leaves a marked span's accounts alone. The phase says who may write what:
+///
+/// | phase | its own hooks | an interrupt's exit | the sampler | a switch |
+/// |---|---|---|---|---|
+/// | `Closed` | mark it `Starting` | nothing | open it as estimated | open a kthread's |
+/// | `Starting` | everything | `resumed_ns` | nothing | move it, and set `resumed_ns` |
+/// | `Open` | mark it `Stopping` | the times | the times, or discard it | the times, or close it; move it |
+/// | `Stopping` | everything | nothing | nothing | move it |
+///
+/// Interrupt hooks, the sampler and switches run with interrupts off, so nothing cuts into them. A
+/// switch moves a span to the task's saved state and back. A program that is preempted cannot
+/// change CPUs, so it finds its span in the same slot when it goes on.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {

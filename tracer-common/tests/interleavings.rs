@@ -179,13 +179,13 @@ impl World {
 
     fn sample(&mut self, under_interrupt: bool) {
         let syscall = self.call.map(|call| call.number);
-        let sighting = Sighting {
+        let sample = Sample {
             in_span: syscall.is_some(),
             base: Origin {
                 detail: self.finished.len() as u64,
                 ..Origin::new(Kind::Syscall, syscall.unwrap_or(0))
             },
-            syscall: syscall.unwrap_or(Sighting::NO_SYSCALL),
+            syscall: syscall.unwrap_or(Sample::NO_SYSCALL),
             class: Class::User,
             knows_work: false,
             maybe_softirq: self.in_softirq,
@@ -195,11 +195,11 @@ impl World {
         };
         self.sample_due_ns = self.machine.now_ns() + PERIOD_NS;
         let (cpu, machine) = self.slot();
-        cpu.sample(machine, PERIOD_NS, &sighting);
+        cpu.sample(machine, PERIOD_NS, &sample);
 
         // No span outlives the evidence for it.
         let Task { base, softirq } = cpu.task;
-        assert!(softirq.is_closed() || sighting.maybe_softirq);
+        assert!(softirq.is_closed() || sample.maybe_softirq);
         if softirq.is_closed() {
             assert_eq!(base.is_open().then_some(base.origin.name), syscall);
         }

@@ -4,7 +4,7 @@
 use aya_ebpf::helpers::generated::{bpf_get_current_cgroup_id, bpf_probe_read_kernel_str};
 use tracer_common::CgroupPath;
 
-use crate::kernel::{layout, read_word};
+use crate::memory::{layout, read_word};
 use crate::task::Task;
 
 const DEEPEST: usize = 12;

@@ -1,4 +1,5 @@
-//! Hard interrupts: device handlers, x86's system vectors, and the timer callbacks inside them.
+//! `hardirq` spans. Device handlers come from `irq_handler_entry` and `irq_handler_exit`, x86's timer
+//! and IPIs from the `irq_vectors` events, and timer callbacks from `hrtimer_expire_entry`.
 //!
 //! arm64's pseudo-NMIs fire the same events, in the middle of other handlers and of hooks that
 //! count on interrupts being off. They are passed over, as x86's NMIs are, which have no events.
@@ -7,7 +8,8 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
 use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 
-use crate::kernel::{Object, argument, layout, on_this_cpu};
+use crate::hook::on_this_cpu;
+use crate::memory::{Object, argument, layout};
 use crate::task::Task;
 use crate::{sampler, sched};
 

@@ -14,9 +14,10 @@
 
 mod cgroup;
 mod hardirq;
-mod kernel;
+mod hook;
 mod kvm;
 mod maps;
+mod memory;
 mod record;
 mod recording;
 mod resched;

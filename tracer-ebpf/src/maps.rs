@@ -22,17 +22,15 @@ pub fn cpu_number() -> u32 {
     unsafe { bpf_get_smp_processor_id() }
 }
 
+/// Programs nest, and so can hold these two at once. That is why they are pointers.
 #[inline(always)]
-pub fn cpu(number: u32) -> Option<&'static mut Cpu> {
-    // SAFETY: map values outlive the program. Programs that nest on one slot keep out of each
-    // other's way through the phases of its spans.
-    CPUS.get_ptr_mut(number).map(|slot| unsafe { &mut *slot })
+pub fn cpu(number: u32) -> Option<*mut Cpu> {
+    CPUS.get_ptr_mut(number)
 }
 
 #[inline(always)]
-pub fn settings() -> Option<&'static mut Settings> {
-    // SAFETY: map values outlive the program, and each field is one independent word.
-    SETTINGS.get_ptr_mut(0).map(|settings| unsafe { &mut *settings })
+pub fn settings() -> Option<*mut Settings> {
+    SETTINGS.get_ptr_mut(0)
 }
 
 /// The value under `key`, which starts as `initial`; `None` if the table is full.

@@ -30,7 +30,8 @@ fn walk<const N: usize>(context: *mut c_void, frames: &mut [u64; N], flags: u64)
 #[inline(always)]
 fn is_crowded() -> bool {
     maps::settings().is_some_and(|settings| {
-        RECORDS.query(BPF_RB_AVAIL_DATA.into()) > settings.ring_crowded_bytes
+        // SAFETY: map values outlive the program.
+        RECORDS.query(BPF_RB_AVAIL_DATA.into()) > unsafe { (*settings).ring_crowded_bytes }
     })
 }
 

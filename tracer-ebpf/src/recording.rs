@@ -11,10 +11,11 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::{Array, PerCpuArray};
 use aya_ebpf::programs::BtfTracePointContext;
-use tracer_common::recording::{KERNEL_THREAD, Key, PLACES, Stints, Topic, bucket, nobody};
+use tracer_common::recording::{KERNEL_THREAD, Key, Stints, TABLE_ENTRIES, Topic, bucket, nobody};
 use tracer_common::{After, Comm, Context, Machine, Request, Saved, Stats, SwitchReason, Waited};
 
-use crate::kernel::{argument, layout, on_this_cpu};
+use crate::hook::on_this_cpu;
+use crate::memory::{argument, layout};
 use crate::task::Task;
 use crate::usage;
 
@@ -22,6 +23,7 @@ use crate::usage;
 static STINTS: PerCpuArray<Stints> = PerCpuArray::with_max_entries(1, 0);
 
 #[repr(C)]
+#[derive(Clone, Copy)]
 struct Migration {
     tid: u64,
     moved_ns: u64,
@@ -51,21 +53,30 @@ fn key(topic: Topic, subject: u64, detail: u32) -> Key {
     Key { topic, class: 0, detail, subject, stack: 0, name: [0; 2], other: [0; 2] }
 }
 
+/// Runs `body` on one entry of an array that all CPUs share.
+///
+/// # Safety
+/// Every pattern of words must be a valid `T`, since two CPUs can write an entry at once.
 #[inline(always)]
-fn place<T>(array: &Array<T>, index: u32) -> Option<&'static mut T> {
-    // SAFETY: map values outlive the program, and every pattern of words is valid.
-    array.get_ptr_mut(index).map(|value| unsafe { &mut *value })
+unsafe fn with_entry<T, R>(
+    array: &Array<T>,
+    index: u32,
+    body: impl FnOnce(&mut T) -> R,
+) -> Option<R> {
+    // SAFETY: the caller's promise.
+    array.get_ptr_mut(index).map(|entry| body(unsafe { &mut *entry }))
 }
 
 #[inline(always)]
-fn migration(task: Task) -> Option<&'static mut Migration> {
-    place(&MIGRATIONS, task.tid() % PLACES)
+fn with_migration<R>(task: Task, body: impl FnOnce(&mut Migration) -> R) -> Option<R> {
+    // SAFETY: a `Migration` is all integers.
+    unsafe { with_entry(&MIGRATIONS, task.tid() % TABLE_ENTRIES, body) }
 }
 
 #[inline(always)]
-fn stints() -> Option<&'static mut Stints> {
-    // SAFETY: the value is this CPU's, and interrupts are off.
-    STINTS.get_ptr_mut(0).map(|stints| unsafe { &mut *stints })
+fn with_queuer<R>(index: u32, body: impl FnOnce(&mut Queuer) -> R) -> Option<R> {
+    // SAFETY: a `Queuer` is all integers.
+    unsafe { with_entry(&QUEUERS, index, body) }
 }
 
 #[inline(always)]
@@ -107,8 +118,9 @@ pub fn end_turn(
 /// The CPU passes from the current task to `next`.
 #[inline(always)]
 pub fn hand_over(stats: &mut Stats, next: Task, waited: Option<Waited>, now_ns: u64) {
-    if let Some(stints) = stints() {
-        stints.end(name_or_idle(Task::current()), now_ns);
+    if let Some(stints) = STINTS.get_ptr_mut(0) {
+        // SAFETY: the value is this CPU's, and interrupts are off.
+        unsafe { (*stints).end(name_or_idle(Task::current()), now_ns) };
     }
     if let Some(Waited { after, wait_ns }) = waited {
         end_wait(stats, next, after, wait_ns, now_ns);
@@ -117,7 +129,9 @@ pub fn hand_over(stats: &mut Stats, next: Task, waited: Option<Waited>, now_ns: 
 
 #[inline(never)]
 fn end_wait(stats: &mut Stats, next: Task, after: After, wait_ns: u64, now_ns: u64) {
-    let Some(stints) = stints() else { return };
+    let Some(stints) = STINTS.get_ptr_mut(0) else { return };
+    // SAFETY: the value is this CPU's, and interrupts are off.
+    let stints = unsafe { &mut *stints };
     let (class, name) = (next.class() as u16, name_of(next));
     let mut key = Key { class, name, ..key(Topic::Wait, after as u64, bucket(wait_ns)) };
     tally::add(stats, &mut key, wait_ns);
@@ -127,7 +141,7 @@ fn end_wait(stats: &mut Stats, next: Task, after: After, wait_ns: u64, now_ns: u
         tally::add(stats, &mut key, ns);
     };
     let mut since_ns = now_ns - wait_ns;
-    if let Some(last) = migration(next)
+    if let Some(last) = with_migration(next, |last| *last)
         && last.tid == u64::from(next.tid())
         && last.moved_ns > since_ns
     {
@@ -141,11 +155,11 @@ fn end_wait(stats: &mut Stats, next: Task, after: After, wait_ns: u64, now_ns: u
 #[btf_tracepoint]
 fn kspan_migrate(context: BtfTracePointContext) -> u32 {
     let task: Task = argument(&context, 0);
-    if let Some(last) = migration(task) {
+    with_migration(task, |last| {
         on_this_cpu(&context, |_, kernel| {
             *last = Migration { tid: task.tid().into(), moved_ns: kernel.now_ns() };
         });
-    }
+    });
     0
 }
 
@@ -157,17 +171,17 @@ pub fn reschedule(stats: &mut Stats, request: Request, delay_ns: u64) {
 /// Work is queued under its pool's lock, with interrupts off.
 #[inline(always)]
 pub fn queue_work(context: &impl EbpfContext, stats: &mut Stats, index: u32) {
-    if let Some(queuer) = place(&QUEUERS, index) {
+    with_queuer(index, |queuer| {
         queuer.stack = stack::take(context.as_ptr(), stats);
         queuer.name = name_or_idle(Task::current());
-    }
+    });
 }
 
 #[inline(never)]
 pub fn start_work(stats: &mut Stats, index: u32, function: u64, wait_ns: u64) {
     let mut key = key(Topic::Work, function, bucket(wait_ns));
     tally::add(stats, &mut key, wait_ns);
-    if let Some(&mut Queuer { stack, name }) = place(&QUEUERS, index) {
+    if let Some((stack, name)) = with_queuer(index, |queuer| (queuer.stack, queuer.name)) {
         key = Key { stack, other: name, ..self::key(Topic::Queuer, function, 0) };
         tally::add(stats, &mut key, wait_ns);
     }

@@ -1,11 +1,14 @@
 //! The delay from a reschedule request to the scheduler (Linux 6.17 and later).
+//!
+//! It runs from `sched_set_need_resched_tp`, or from fentry on `__resched_curr`, to `sched_entry_tp`.
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, fentry};
 use aya_ebpf::programs::{BtfTracePointContext, FEntryContext};
 use tracer_common::flags_before_request;
 
-use crate::kernel::{Object, argument, layout, on_this_cpu};
+use crate::hook::on_this_cpu;
+use crate::memory::{Object, argument, layout};
 use crate::task::Task;
 use crate::{maps, recording};
 
@@ -15,14 +18,20 @@ use crate::{maps, recording};
 fn request(context: &impl EbpfContext, task: Task, flags: u64, target: u32, bit: u64) {
     let Some(settings) = maps::settings() else { return };
     // The bit numbers are not in BTF and have moved, but the lazy one always follows the urgent one.
-    if bit < settings.urgent_bit {
-        settings.urgent_bit = bit;
-    }
+    // SAFETY: the setting is one word, and CPUs that race here end on the same value.
+    let urgent_bit = unsafe {
+        if bit < (*settings).urgent_bit {
+            (*settings).urgent_bit = bit;
+        }
+        (*settings).urgent_bit
+    };
     if !task.is_idle()
         && let Some(cpu) = maps::cpu(target)
     {
-        cpu.forget_cleared_resched(flags, settings.urgent_bit);
-        on_this_cpu(context, |_, kernel| cpu.request_resched(kernel, bit > settings.urgent_bit));
+        // SAFETY: only the slot's pending request is touched, under its CPU's run-queue lock.
+        let cpu = unsafe { &mut *cpu };
+        cpu.forget_cleared_resched(flags, urgent_bit);
+        on_this_cpu(context, |_, kernel| cpu.request_resched(kernel, bit > urgent_bit));
     }
 }
 

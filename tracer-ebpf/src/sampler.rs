@@ -1,13 +1,15 @@
-//! The timer sampler. It reads the running task and this CPU's slot, and never the task map.
+//! The sampler, on a cpu-clock perf event for each CPU. It yields stacks and live reports, and finds
+//! the spans that have no entry hook. It reads the running task and this CPU's slot.
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated::bpf_get_stack;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::warn;
-use tracer_common::{Class, Cpu, Kind, Loss, NAME_INTERRUPT, NAME_SIGNAL, Origin, Sighting};
+use tracer_common::{Class, Cpu, Kind, Loss, NAME_INTERRUPT, NAME_SIGNAL, Origin, Sample};
 
-use crate::kernel::{Kernel, layout, on_this_task, read_word};
+use crate::hook::{Kernel, on_this_task};
+use crate::memory::{layout, read_word};
 use crate::task::Task;
 
 /// Whether the timer interrupted kernel code, which alone has a kernel stack; else an errno.
@@ -57,12 +59,17 @@ fn user_origin(context: &impl EbpfContext, cpu: &mut Cpu, kernel: &Kernel, task:
 }
 
 #[inline(always)]
-fn sight(context: &impl EbpfContext, cpu: &mut Cpu, kernel: &Kernel, in_kernel: bool) -> Sighting {
+fn read_sample(
+    context: &impl EbpfContext,
+    cpu: &mut Cpu,
+    kernel: &Kernel,
+    in_kernel: bool,
+) -> Sample {
     let task = Task::current();
-    let mut sighting = Sighting {
+    let mut sample = Sample {
         in_span: false,
         base: Origin::new(Kind::Kthread, 0),
-        syscall: Sighting::NO_SYSCALL,
+        syscall: Sample::NO_SYSCALL,
         class: task.class(),
         knows_work: false,
         maybe_softirq: in_kernel && task.maybe_in_softirq(),
@@ -71,42 +78,42 @@ fn sight(context: &impl EbpfContext, cpu: &mut Cpu, kernel: &Kernel, in_kernel: 
         under_interrupt: false,
     };
     if task.is_idle() {
-        return sighting;
+        return sample;
     }
-    if sighting.class != Class::User {
+    if sample.class != Class::User {
         let work = task.work_function();
-        sighting.knows_work = work.is_some();
-        sighting.in_span = true;
+        sample.knows_work = work.is_some();
+        sample.in_span = true;
         if let Some(function @ 1..) = work {
-            sighting.base = Origin::new(Kind::Work, function);
+            sample.base = Origin::new(Kind::Work, function);
         }
     } else if in_kernel || task.is_in_guest() {
         let origin = user_origin(context, cpu, kernel, task);
         cpu.stats.vcpu_samples += u64::from(origin.vcpu);
-        sighting.syscall = task.user_registers().syscall().unwrap_or(Sighting::NO_SYSCALL);
-        (sighting.in_span, sighting.base) = (true, origin);
+        sample.syscall = task.user_registers().syscall().unwrap_or(Sample::NO_SYSCALL);
+        (sample.in_span, sample.base) = (true, origin);
     }
-    sighting
+    sample
 }
 
 /// Takes a sample from the end of a hard interrupt; `Cpu::needs_stand_in` says when and why.
 #[inline(always)]
 pub fn stand_in(context: &impl EbpfContext, cpu: &mut Cpu, kernel: &Kernel) {
-    let mut sighting = sight(context, cpu, kernel, true);
-    sighting.under_interrupt = true;
+    let mut sample = read_sample(context, cpu, kernel, true);
+    sample.under_interrupt = true;
     // From here, user code looks the same as the way back from an earlier interrupt.
-    if sighting.base.kind == Kind::Return && sighting.base.name == NAME_INTERRUPT {
-        sighting.in_span = false;
+    if sample.base.kind == Kind::Return && sample.base.name == NAME_INTERRUPT {
+        sample.in_span = false;
     }
-    cpu.sample(kernel, kernel.settings.period_ns, &sighting);
+    cpu.sample(kernel, kernel.settings.period_ns, &sample);
 }
 
 #[perf_event]
 fn kspan_sample(context: PerfEventContext) -> u32 {
     on_this_task(&context, |cpu, kernel| match interrupted_kernel(&context) {
         Ok(in_kernel) => {
-            let sighting = sight(&context, cpu, kernel, in_kernel);
-            cpu.sample(kernel, kernel.settings.period_ns, &sighting);
+            let sample = read_sample(&context, cpu, kernel, in_kernel);
+            cpu.sample(kernel, kernel.settings.period_ns, &sample);
             cpu.sampler.timer_ns = cpu.sampler.last_ns;
             cpu.sampler.throttled = is_throttled(&context).into();
         }

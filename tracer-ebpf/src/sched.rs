@@ -1,10 +1,14 @@
-//! Context switches and wake-ups. Both run under the run-queue lock, with interrupts off.
+//! Context switches and wake-ups, from `sched_switch`, `sched_wakeup` and `sched_wakeup_new`.
+//!
+//! They save and restore each task's spans, and yield run-queue waits and preemptions. All three run
+//! under a run-queue lock, with interrupts off.
 
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use tracer_common::{Class, Context, Cpu, Departure, Kind, Machine, Saved, SwitchReason, element};
 
-use crate::kernel::{Kernel, argument, layout, on_this_cpu};
+use crate::hook::{Kernel, on_this_cpu};
+use crate::memory::{argument, layout};
 use crate::task::Task;
 use crate::{recording, saved, usage};
 

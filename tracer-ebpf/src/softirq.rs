@@ -1,9 +1,12 @@
-//! Softirqs.
+//! Softirqs, from the tracepoints `softirq_entry` and `softirq_exit`, which every kernel has.
+//!
+//! Each gives a `softirq` span, and stops the clock of the span that it runs on top of.
 
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 
-use crate::kernel::{argument, on_this_task};
+use crate::hook::on_this_task;
+use crate::memory::argument;
 
 #[btf_tracepoint]
 fn kspan_softirq_entry(context: BtfTracePointContext) -> u32 {

@@ -1,4 +1,4 @@
-//! Syscall entry and exit: the hot path.
+//! `syscall` spans, from the tracepoints `sys_enter` and `sys_exit`. This is the hot path.
 //!
 //! Each hook comes in two forms. The BTF form is cheaper. But where the kernel lets it be
 //! preempted, every other task's run of it on that CPU is dropped meanwhile, and the loader picks
@@ -8,7 +8,8 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, tracepoint};
 use aya_ebpf::programs::{BtfTracePointContext, TracePointContext};
 
-use crate::kernel::{PASS_ON, argument, layout, on_this_cpu, on_this_task};
+use crate::hook::{PASS_ON, on_this_cpu, on_this_task};
+use crate::memory::{argument, layout};
 use crate::task::Task;
 
 /// The number is the second word of both kinds of context.

@@ -4,7 +4,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_get_stack, bpf_task_pt_regs};
 use tracer_common::{Class, Settings};
 
-use crate::kernel::{Object, layout, read_word};
+use crate::memory::{Object, layout, read_word};
 
 const PF_VCPU: u32 = 0x1;
 const PF_IO_WORKER: u32 = 0x10;
@@ -186,8 +186,7 @@ impl Registers {
     /// The syscall that the task is in or returning from; `None` after a fault or an interrupt.
     #[inline(always)]
     pub fn syscall(self) -> Option<u64> {
-        // x86 keeps the number in a long and arm64 in an int.
-        let number = if layout!(regs_original_result) == 0 {
+        let number = if layout!(syscall_number_is_long) != 0 {
             self.0.field::<u64>(layout!(regs_syscall)) as i32
         } else {
             self.0.field::<i32>(layout!(regs_syscall))
@@ -199,8 +198,11 @@ impl Registers {
     #[inline(always)]
     pub fn awaits_result(self) -> bool {
         const ENOSYS: i64 = 38;
-        let original = layout!(regs_original_result);
-        let at_entry = if original == 0 { -ENOSYS } else { self.0.field(original) };
+        let at_entry = if layout!(result_replaces_argument) != 0 {
+            self.0.field(layout!(regs_original_result))
+        } else {
+            -ENOSYS
+        };
         self.0.field::<i64>(layout!(regs_result)) == at_entry
     }
 
@@ -208,7 +210,8 @@ impl Registers {
     /// place of the first argument, the two are often equal. Only `sched_yield` gets the benefit.
     #[inline(always)]
     pub fn may_have_returned(self) -> bool {
-        layout!(regs_original_result) != 0 && self.syscall() != Some(layout!(yield_number).into())
+        layout!(result_replaces_argument) != 0
+            && self.syscall() != Some(layout!(yield_number).into())
     }
 
     /// Whether an `ioctl` is `KVM_RUN`.

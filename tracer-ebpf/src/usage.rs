@@ -6,7 +6,7 @@ use aya_ebpf::maps::{HashMap, PerCpuArray, PerCpuHashMap};
 use tracer_common::{CgroupPath, Comm, Context, Loss, Saved, Stats, Usage};
 
 use crate::cgroup;
-use crate::kernel::layout;
+use crate::memory::layout;
 use crate::task::Task;
 
 /// These three are sized by the loader.
@@ -23,21 +23,15 @@ static PATH_SCRATCH: PerCpuArray<CgroupPath> = PerCpuArray::with_max_entries(1, 
 
 static UNUSED: Usage = Usage { wait_ns: 0, waits: 0, faults: 0, preemptions: [0; Context::COUNT] };
 
-/// This CPU's row for `key`. `added` runs if there was none.
+/// This CPU's row for `key`, or `None` if the table is full. `added` runs if the row is new.
 #[inline(always)]
-fn row<K>(
-    table: &PerCpuHashMap<K, Usage>,
-    key: &K,
-    added: impl FnOnce(),
-) -> Option<&'static mut Usage> {
-    let found = table.get_ptr_mut(key).or_else(|| {
+fn row<K>(table: &PerCpuHashMap<K, Usage>, key: &K, added: impl FnOnce()) -> Option<*mut Usage> {
+    table.get_ptr_mut(key).or_else(|| {
         if table.insert(key, &UNUSED, BPF_NOEXIST.into()).is_ok() {
             added();
         }
         table.get_ptr_mut(key)
-    });
-    // SAFETY: the row is this CPU's, and interrupts are off.
-    found.map(|usage| unsafe { &mut *usage })
+    })
 }
 
 /// The name that a task's usage goes under. A large machine has thousands of kworkers and per-CPU
@@ -74,16 +68,18 @@ pub fn count_turn(stats: &mut Stats, task: Task, saved: &mut Saved, preempted: O
     if layout!(by_comm) != 0 {
         let usage = row(&COMMS, &name_of(task), || ()).unwrap_or_else(|| {
             stats.lose(Loss::TableFull);
-            &mut stats.other_comms
+            &raw mut stats.other_comms
         });
-        usage.add_turn(wait_ns, faults, preempted);
+        // SAFETY: the row is this CPU's, and interrupts are off.
+        unsafe { (*usage).add_turn(wait_ns, faults, preempted) };
     }
     if layout!(by_cgroup) != 0 {
         let id = cgroup::current_id();
         let usage = row(&CGROUPS, &id, || note_path(id)).unwrap_or_else(|| {
             stats.lose(Loss::TableFull);
-            &mut stats.other_cgroups
+            &raw mut stats.other_cgroups
         });
-        usage.add_turn(wait_ns, faults, preempted);
+        // SAFETY: the row is this CPU's, and interrupts are off.
+        unsafe { (*usage).add_turn(wait_ns, faults, preempted) };
     }
 }

@@ -10,8 +10,9 @@ use tracer_common::{
     Cpu, Departure, Event, Kind, Loss, Machine, Origin, WATCH_PLACEHOLDER, Watched,
 };
 
-use crate::kernel::{Kernel, argument, on_this_cpu};
+use crate::hook::{Kernel, on_this_cpu};
 use crate::maps::find_or_add;
+use crate::memory::argument;
 use crate::task::Task;
 use crate::{record, saved, sched};
 

@@ -1,14 +1,18 @@
-//! Work items: how long they wait, and how long they run. Like the syscall hooks, the start and
+//! How long work items wait and run, from `workqueue_queue_work`, `workqueue_execute_start` and
+//! `workqueue_execute_end`.
+//!
+//! Like the syscall hooks, the start and
 //! the end come in a BTF form and a classic one.
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, map, raw_tracepoint, tracepoint};
 use aya_ebpf::maps::Array;
 use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext, TracePointContext};
-use tracer_common::recording::PLACES;
+use tracer_common::recording::TABLE_ENTRIES;
 use tracer_common::{Loss, Machine};
 
-use crate::kernel::{Object, PASS_ON, argument, layout, on_this_cpu, on_this_task};
+use crate::hook::{PASS_ON, on_this_cpu, on_this_task};
+use crate::memory::{Object, argument, layout};
 use crate::recording;
 
 #[repr(C)]
@@ -20,28 +24,23 @@ struct Queued {
 /// Indexed by a hash of the item's address, since interrupts queue work and must not take a hash
 /// map's lock. Of two pending items in one place, the earlier goes unmeasured.
 #[map]
-static QUEUED: Array<Queued> = Array::with_max_entries(PLACES, 0);
+static QUEUED: Array<Queued> = Array::with_max_entries(TABLE_ENTRIES, 0);
 
 #[inline(always)]
 fn index_of(work: u64) -> u32 {
-    (work.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - PLACES.ilog2())) as u32
-}
-
-#[inline(always)]
-fn place_of(work: u64) -> Option<&'static mut Queued> {
-    // SAFETY: map values outlive the program.
-    QUEUED.get_ptr_mut(index_of(work)).map(|place| unsafe { &mut *place })
+    (work.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - TABLE_ENTRIES.ilog2())) as u32
 }
 
 #[raw_tracepoint]
 fn kspan_work_queue(context: RawTracePointContext) -> u32 {
     let work = argument(&context, 2);
-    if let Some(place) = place_of(work) {
+    if let Some(entry) = QUEUED.get_ptr_mut(index_of(work)) {
         on_this_cpu(&context, |cpu, kernel| {
             if recording::is_on() {
                 recording::queue_work(&context, &mut cpu.stats, index_of(work));
             }
-            *place = Queued { work, queued_ns: kernel.now_ns() };
+            // SAFETY: the entry is two words. A race for it can cost one measurement, and no more.
+            unsafe { *entry = Queued { work, queued_ns: kernel.now_ns() } };
         });
     }
     0
@@ -55,10 +54,11 @@ fn start(context: &impl EbpfContext, work: u64, function: u64) {
         cpu.scratch_word = work;
         // SAFETY: the reference is valid.
         let work = unsafe { (&raw const cpu.scratch_word).read_volatile() };
-        match place_of(work) {
-            Some(place) if place.work == work => {
-                place.work = 0;
-                let wait_ns = kernel.now_ns().saturating_sub(place.queued_ns);
+        // SAFETY: as where the item was queued.
+        match QUEUED.get_ptr_mut(index_of(work)).map(|entry| unsafe { &mut *entry }) {
+            Some(entry) if entry.work == work => {
+                entry.work = 0;
+                let wait_ns = kernel.now_ns().saturating_sub(entry.queued_ns);
                 cpu.stats.workqueue.observe(wait_ns);
                 if recording::is_on() {
                     recording::start_work(&mut cpu.stats, index_of(work), function, wait_ns);

@@ -20,14 +20,14 @@ use tracer_common::Layout;
 pub use self::hooks::Hook;
 use self::hooks::Hooks;
 pub use self::missed::MissedRuns;
-pub use self::recorder::{Harvest, Recorder, SiteRing};
+pub use self::recorder::{RecordedCounts, Recorder, SiteRing};
 pub use self::ring::Ring;
 use self::sampler::Sampler;
 pub use self::shared::Shared;
 pub use self::tables::UsageTables;
 pub use self::watches::Watched;
 use self::watches::Watches;
-use crate::kernel::layout::Traits;
+use crate::kernel::features::KernelFeatures;
 use crate::kernel::preemption::Preemption;
 use crate::kernel::{Unsupported, cpus, privileges, waiting};
 use crate::policy::{Resolution, Watch};
@@ -64,7 +64,7 @@ pub struct Probes {
     sampler: Sampler,
     watches: Watches,
     pub features: Features,
-    pub traits: Traits,
+    pub kernel_features: KernelFeatures,
     pub shared: Arc<Shared>,
 }
 
@@ -76,10 +76,10 @@ impl Probes {
         watches: &[Watch],
         preemption: &Preemption,
     ) -> Result<(Self, Ring, UsageTables)> {
-        let mut traits = Traits::read()?;
+        let mut kernel_features = KernelFeatures::read()?;
         privileges::require_tracing()?;
-        traits.layout.by_comm = features.by_comm.into();
-        traits.layout.by_cgroup = features.by_cgroup.into();
+        kernel_features.layout.by_comm = features.by_comm.into();
+        kernel_features.layout.by_cgroup = features.by_cgroup.into();
         let slots = cpus::list("possible")?.last().map_or(1, |last| last + 1);
         let tasks = features.max_tasks.unwrap_or(default_max_tasks(slots));
         let sizes = MapSizes {
@@ -94,20 +94,25 @@ impl Probes {
             let sampler = Sampler::load(&mut ebpf)?;
             anyhow::Ok((ebpf, sampler))
         };
-        let (mut ebpf, sampler) = load(traits.layout).or_else(|error| {
+        let (mut ebpf, sampler) = load(kernel_features.layout).or_else(|error| {
             // Lockdown hides a helper, which only a load reveals.
             log::debug!("trying again without reading kernel memory: {error:#}");
-            (traits.layout.can_read_memory, traits.layout.entry_below_regs) = (0, 0);
-            load(traits.layout).map_err(|_| error)
+            (kernel_features.layout.can_read_memory, kernel_features.layout.entry_below_regs) =
+                (0, 0);
+            load(kernel_features.layout).map_err(|_| error)
         })?;
         let shared = Arc::new(Shared::map(&mut ebpf, slots, sizes.ring_bytes)?);
         shared.set_resolution(resolution, features);
 
         let (on_demand, watching) = (features.syscalls_on_demand, !watches.is_empty());
-        let hooks = Hooks::load(&mut ebpf, &traits, preemption, on_demand, watching)?;
-        let watches = Watches::prepare(&ebpf, watches, traits.hazards)?;
+        let hooks = Hooks::load(&mut ebpf, &kernel_features, preemption, on_demand, watching)?;
+        let watches = Watches::prepare(&ebpf, watches, kernel_features.hazards)?;
         let (ring, tables) = (Ring::take(&mut ebpf)?, UsageTables::take(&mut ebpf)?);
-        Ok((Self { ebpf, hooks, sampler, watches, features, traits, shared }, ring, tables))
+        Ok((
+            Self { ebpf, hooks, sampler, watches, features, kernel_features, shared },
+            ring,
+            tables,
+        ))
     }
 
     /// Attaches one family after another, and tells `progress` of each. The kernel can make any of
@@ -156,7 +161,7 @@ impl Probes {
         }
         let (mut missed, preempted) = self.hooks.count_missed_runs(&self.ebpf);
         for hook in preempted {
-            self.hooks.change_to_classic(hook, &mut self.ebpf, &self.traits);
+            self.hooks.change_to_classic(hook, &mut self.ebpf, &self.kernel_features);
         }
         missed.calls = self.watches.missed_runs();
         missed

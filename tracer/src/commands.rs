@@ -13,7 +13,6 @@ mod stop;
 mod top;
 mod trace;
 
-use std::fmt;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -79,13 +78,6 @@ fn block_on(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode>
 }
 
 /// An error in how kspan was called.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Usage(pub String);
-
-impl fmt::Display for Usage {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}

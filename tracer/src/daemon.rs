@@ -24,6 +24,7 @@ pub mod systemd;
 mod upkeep;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -36,7 +37,7 @@ use self::naming::Naming;
 use self::sinks::Sink;
 pub use self::snapshot::{Recent, Snapshot};
 pub use self::status::Status;
-use self::upkeep::Chore;
+use self::upkeep::UpkeepRequest;
 use crate::bpf::{Features, Probes};
 use crate::kernel::{descriptors, preemption, privileges, waiting};
 use crate::policy::Policy;
@@ -56,7 +57,7 @@ pub struct Options {
 pub struct Watchdog {
     pub status: Arc<Status>,
     stop_reader: std::io::PipeWriter,
-    chores: Sender<Chore>,
+    upkeep_requests: Sender<UpkeepRequest>,
     /// One for each sink.
     hangups: Vec<Sender<()>>,
     /// The threads from the reader to the sinks.
@@ -143,7 +144,8 @@ impl Watchdog {
         let (probes, ring, tables) =
             Probes::load(policy.resolution(), features, &policy.watches, &preemption)?;
         let (loader, hidden_symbols) = naming::Loader::read();
-        let fault_entries = loader.table.fault_entries(probes.traits.layout.entry_below_regs != 0);
+        let fault_entries =
+            loader.table.fault_entries(probes.kernel_features.layout.entry_below_regs != 0);
         probes.shared.set_fault_entries(&fault_entries);
         let access = health::Access::probe(hidden_symbols, !fault_entries.is_empty());
         let status = Arc::new(Status::new(&probes, policy, features, preemption));
@@ -151,7 +153,7 @@ impl Watchdog {
         let pipeline = Threads::new();
         let (stopped, stop_reader) =
             std::io::pipe().context("cannot make a pipe; raise the limit on open files")?;
-        let (chores, chores_to_do) = crossbeam_channel::unbounded();
+        let (upkeep_requests, upkeep_inbox) = crossbeam_channel::unbounded();
         let (records, unassembled) = queue::bounded(2048);
         let (reports, unpublished) = queue::bounded(4096);
         let mut outlets = Vec::new();
@@ -180,7 +182,7 @@ impl Watchdog {
             loader.run(&requested, &answers, &shared)
         })?;
         let shared = status.clone();
-        let suspects = chores.clone();
+        let suspects = upkeep_requests.clone();
         pipeline.spawn("assemble", &[], move || {
             assembly::run(&unassembled, &reports, naming, &symbol_answers, &suspects, &shared)
         })?;
@@ -191,9 +193,12 @@ impl Watchdog {
         let work = upkeep::Upkeep { probes, tables, models, access, status: status.clone() };
         let upkeep = Threads::new();
         upkeep.spawn_privileged("upkeep", move || {
-            work.run(attached, symbol_requests, &chores_to_do)
+            work.run(attached, symbol_requests, &upkeep_inbox)
         })?;
-        Ok((Self { status, stop_reader, chores, hangups, pipeline, upkeep }, Attaching(attaching)))
+        Ok((
+            Self { status, stop_reader, upkeep_requests, hangups, pipeline, upkeep },
+            Attaching(attaching),
+        ))
     }
 
     /// Logs whatever is degraded.
@@ -205,9 +210,14 @@ impl Watchdog {
 
     /// Changes the limits, rules and filters. No hook comes off, and open incidents go on.
     pub fn reload(&self, policy: Policy) {
+        self.status.last_reload_failed.store(false, Relaxed);
         *self.status.policy.lock() = Arc::new(policy);
         // Upkeep runs until it is told to detach.
-        let _ = self.chores.send(Chore::Round);
+        let _ = self.upkeep_requests.send(UpkeepRequest::Round);
+    }
+
+    pub fn note_failed_reload(&self) {
+        self.status.last_reload_failed.store(true, Relaxed);
     }
 
     /// Lets each sink see to its file, which may have been rotated.
@@ -221,7 +231,8 @@ impl Watchdog {
     /// Writes what is still queued, marks open incidents as abandoned, and detaches. Returns the
     /// kernel's counters as they stood before that.
     pub fn stop(self) -> Stats {
-        let Self { status, stop_reader, chores, hangups: _hangups, pipeline, upkeep } = self;
+        let Self { status, stop_reader, upkeep_requests, hangups: _hangups, pipeline, upkeep } =
+            self;
         let stats = status.shared.stats();
         drop(stop_reader);
         if !pipeline.join(|| false) {
@@ -232,7 +243,7 @@ impl Watchdog {
         if let Some(wait) = waiting::overdue() {
             log::info!("kspan will stop, but is still {wait}");
         }
-        let _ = chores.send(Chore::Detach);
+        let _ = upkeep_requests.send(UpkeepRequest::Detach);
         upkeep.join(|| waiting::overdue().is_some());
         stats
     }

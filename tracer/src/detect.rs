@@ -1,15 +1,15 @@
 //! From observations to incidents. Nothing here reads a clock, does I/O or knows of Aya.
 
 mod assembler;
-mod fold;
 mod judge;
 mod observation;
 pub mod profile;
+mod repeats;
 mod storm;
 
 pub use self::assembler::{Assembler, Host, Report};
-pub use self::fold::Folder;
 pub use self::observation::{Observation, SpanKey};
+pub use self::repeats::RepeatLimiter;
 pub use self::storm::{Storm, StormDetector};
 
 /// On demand, a syscall is suspect once samples have found it for this long.

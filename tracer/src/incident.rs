@@ -23,56 +23,101 @@ pub enum Format {
     Json,
 }
 
-macro_rules! words {
-    ($(#[$doc:meta])* $set:ident { $($(#[$each:meta])* $variant:ident = $label:literal,)+ }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]
-        pub enum $set {
-            $($(#[$each])* #[serde(rename = $label)] #[value(name = $label)] $variant,)+
-        }
-
-        impl $set {
-            pub const fn label(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $label,)+
-                }
-            }
-        }
-    };
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    strum::IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum State {
+    /// Still running
+    Open,
+    /// Over
+    Closed,
+    /// Still running when kspan stopped
+    Abandoned,
 }
 
-words! {
-    State {
-        /// Still running
-        Open = "open",
-        /// Over
-        Closed = "closed",
-        /// Still running when kspan stopped
-        Abandoned = "abandoned",
+impl State {
+    pub fn label(self) -> &'static str {
+        self.into()
     }
 }
 
-words! {
-    Severity {
-        /// Past a limit
-        Slow = "slow",
-        /// Past the lockup time
-        Lockup = "lockup",
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    strum::IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Severity {
+    /// Past a limit
+    Slow,
+    /// Past the lockup time
+    Lockup,
+}
+
+impl Severity {
+    pub fn label(self) -> &'static str {
+        self.into()
     }
 }
 
-words! {
-    Trigger {
-        /// Ran too long without sleeping
-        KernelTime = "kernel_time",
-        /// Used too much CPU time over all its sleeps
-        TotalTime = "total_time",
-        /// Passed a limit while the sampler could not run
-        NoTicks = "no_ticks",
-        /// Short interrupts took over a CPU
-        IrqStorm = "irq_storm",
-        /// A watched function passed its own limit
-        Function = "function",
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    strum::IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Trigger {
+    /// Ran too long without sleeping
+    KernelTime,
+    /// Used too much CPU time over all its sleeps
+    TotalTime,
+    /// Passed a limit while the sampler could not run
+    NoTicks,
+    /// Short interrupts took over a CPU
+    IrqStorm,
+    /// A watched function passed its own limit
+    Function,
+}
+
+impl Trigger {
+    pub fn label(self) -> &'static str {
+        self.into()
     }
 }
 

@@ -37,8 +37,8 @@ use self::security::{Guard, Security};
 pub use self::socket::Socket;
 use crate::daemon::{Recent, Status};
 
-const MOST_TCP_CONNECTIONS: usize = 128;
-const MOST_LOCAL_CONNECTIONS: usize = 32;
+const MAX_TCP_CONNECTIONS: usize = 128;
+const MAX_LOCAL_CONNECTIONS: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Web {
@@ -96,7 +96,7 @@ impl Server {
     }
 
     async fn serve_tcp(&self, router: Router) {
-        let mut connections = Connections::new(MOST_TCP_CONNECTIONS);
+        let mut connections = Connections::new(MAX_TCP_CONNECTIONS);
         loop {
             let accepted = self.listener.accept().await;
             let (guard, router) = (self.guard.clone(), router.clone());
@@ -120,7 +120,7 @@ impl Server {
 
 /// The socket's mode is its authentication.
 async fn serve_socket(mut socket: Option<Socket>, state_dir: &Path, router: Router) {
-    let mut connections = Connections::new(MOST_LOCAL_CONNECTIONS);
+    let mut connections = Connections::new(MAX_LOCAL_CONNECTIONS);
     loop {
         let serve = async {
             let Some(socket) = &socket else { return std::future::pending().await };

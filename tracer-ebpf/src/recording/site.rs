@@ -5,10 +5,10 @@ use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, RingBuf};
-use tracer_common::recording::{PLACES, Site, image};
+use tracer_common::recording::{Site, TABLE_ENTRIES, image};
 use tracer_common::{Context, Loss, Stats};
 
-use crate::kernel::{Object, layout};
+use crate::memory::{Object, layout};
 use crate::task::Task;
 
 /// Both are sized by the loader.
@@ -35,8 +35,11 @@ pub fn send(stats: &mut Stats, at: Context) {
         name: task.leader().comm(),
     };
     // The reader polls, so as not to disturb what it measures. But a new program may not live long.
-    let is_new = super::place(&ANNOUNCED, (image >> 4) as u32 % PLACES)
-        .is_some_and(|known| core::mem::replace(known, image) != image);
+    let replace = |known: &mut u64| core::mem::replace(known, image);
+    // SAFETY: every word is a valid `u64`.
+    let known =
+        unsafe { super::with_entry(&ANNOUNCED, (image >> 4) as u32 % TABLE_ENTRIES, replace) };
+    let is_new = known.is_some_and(|known| known != image);
     let wake = if is_new { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
     if SITES.output::<Site>(&site, wake.into()).is_err() {
         stats.lose(Loss::RingFull);

@@ -9,7 +9,7 @@ use aya::{Btf, Ebpf};
 use super::missed::{MissCounts, MissedRuns, recursion_misses};
 use super::plan::{Attachment, Point, TwoForms, classic_forms, plan, unbearable};
 use crate::kernel;
-use crate::kernel::layout::Traits;
+use crate::kernel::features::KernelFeatures;
 use crate::kernel::preemption::Preemption;
 use crate::kernel::tracefs::Tracefs;
 
@@ -74,24 +74,24 @@ impl Hooks {
     /// Loads every program before any is attached, so that kspan never times its own verification.
     pub fn load(
         ebpf: &mut Ebpf,
-        traits: &Traits,
+        kernel_features: &KernelFeatures,
         preemption: &Preemption,
         on_demand: bool,
         watching: bool,
     ) -> Result<Self> {
         let kernel = Btf::from_sys_fs().context("cannot read the kernel's BTF")?;
-        let mut plan = plan(traits, &kernel);
+        let mut plan = plan(kernel_features, &kernel);
         let mut two_forms = Vec::from(TwoForms::ALL.map(TwoForms::btf_form));
         let mut classic_failure = None;
         let mut tracefs = None;
-        if traits.preemptible_syscall_hooks && preemption.preempts_kernel() {
-            match classic_forms(&TwoForms::ALL, traits, &mut tracefs) {
+        if kernel_features.preemptible_syscall_hooks && preemption.preempts_kernel() {
+            match classic_forms(&TwoForms::ALL, kernel_features, &mut tracefs) {
                 Ok(forms) => two_forms = forms,
                 Err(error) => classic_failure = Some(format!("{error:#}")),
             }
         }
         plan.extend(two_forms);
-        if traits.layout.recording != 0 {
+        if kernel_features.layout.recording != 0 {
             plan.retain(|attachment| super::recorder::HOOKS.contains(&attachment.hook));
         }
         if on_demand {
@@ -108,7 +108,9 @@ impl Hooks {
 
         let mut outcomes = BTreeMap::from([(Hook::Sampler, Ok(()))]);
         outcomes.extend(plan.iter().map(|attachment| (attachment.hook, Ok(()))));
-        outcomes.extend(unbearable(traits).into_iter().map(|(hook, reason)| (hook, Err(reason))));
+        outcomes.extend(
+            unbearable(kernel_features).into_iter().map(|(hook, reason)| (hook, Err(reason))),
+        );
         let mut hooks = Self {
             outcomes,
             classic_failure,
@@ -234,12 +236,17 @@ impl Hooks {
     }
 
     /// Moves one family to classic tracepoints. After a failure, that is not tried again.
-    pub fn change_to_classic(&mut self, hook: Hook, ebpf: &mut Ebpf, traits: &Traits) {
+    pub fn change_to_classic(
+        &mut self,
+        hook: Hook,
+        ebpf: &mut Ebpf,
+        kernel_features: &KernelFeatures,
+    ) {
         if self.classic_failure.is_some() {
             return;
         }
         let family = hook.label();
-        match self.replace_with_classic(hook, ebpf, traits) {
+        match self.replace_with_classic(hook, ebpf, kernel_features) {
             Ok(()) => log::info!(
                 "the kernel dropped events from the BTF {family} hooks, so classic tracepoints have taken over"
             ),
@@ -253,10 +260,15 @@ impl Hooks {
     }
 
     /// Both forms run for a moment, in which an entry seen twice only restarts its span.
-    fn replace_with_classic(&mut self, hook: Hook, ebpf: &mut Ebpf, traits: &Traits) -> Result<()> {
+    fn replace_with_classic(
+        &mut self,
+        hook: Hook,
+        ebpf: &mut Ebpf,
+        kernel_features: &KernelFeatures,
+    ) -> Result<()> {
         let old: Vec<_> = self.plan.iter().filter(|attachment| attachment.hook == hook).collect();
         let events: Vec<_> = old.iter().filter_map(|attachment| attachment.event).collect();
-        let mut forms = classic_forms(&events, traits, &mut self.tracefs)?;
+        let mut forms = classic_forms(&events, kernel_features, &mut self.tracefs)?;
         forms.iter().try_for_each(|form| form.load(ebpf, None))?;
         for (form, old) in forms.iter_mut().zip(old) {
             if old.is_attached() {

@@ -8,8 +8,8 @@ use aya::{Btf, Ebpf};
 use aya_obj::btf::BtfKind;
 
 use super::{Hook, explain_load, program};
+use crate::kernel::features::KernelFeatures;
 use crate::kernel::hazards::IRQ_WORK_LOOP;
-use crate::kernel::layout::Traits;
 use crate::kernel::names::{IRQ_WORK_VECTOR, X86_VECTORS};
 use crate::kernel::perf::PerfEvent;
 use crate::kernel::tracefs::Tracefs;
@@ -90,10 +90,13 @@ impl TwoForms {
 /// `tracefs` is opened if need be, and stays open: giving up a private mount waits for RCU.
 pub fn classic_forms(
     events: &[TwoForms],
-    traits: &Traits,
+    kernel_features: &KernelFeatures,
     tracefs: &mut Option<Tracefs>,
 ) -> Result<Vec<Attachment>> {
-    ensure!(traits.plain_event_header, "this kernel's trace events have a header of their own");
+    ensure!(
+        kernel_features.plain_event_header,
+        "this kernel's trace events have a header of their own"
+    );
     // Whoever is detaching from an event holds a lock that this needs.
     waiting::explain("look up events in tracefs", || {
         let tracefs = match tracefs {
@@ -105,15 +108,15 @@ pub fn classic_forms(
 }
 
 /// The families that must stay off on this kernel, each with the reason.
-pub fn unbearable(traits: &Traits) -> Vec<(Hook, String)> {
+pub fn unbearable(kernel_features: &KernelFeatures) -> Vec<(Hook, String)> {
     let mut families = Vec::new();
-    if traits.hazards.irq_work_loops {
+    if kernel_features.hazards.irq_work_loops {
         // On arm64 an irq_work comes through the same events as every other interrupt.
         let hook = if cfg!(target_arch = "x86_64") { Hook::IrqWork } else { Hook::Hardirq };
         families.push((hook, IRQ_WORK_LOOP.to_owned()));
     }
-    if !traits.resched_events {
-        let reason = if traits.has_resched_event {
+    if !kernel_features.resched_events {
+        let reason = if kernel_features.has_resched_event {
             "the hook could overflow this kernel's stack, and the safe one needs function tracing"
         } else {
             "it needs Linux 6.17"
@@ -124,7 +127,7 @@ pub fn unbearable(traits: &Traits) -> Vec<(Hook, String)> {
 }
 
 /// Every hook that has only one form.
-pub fn plan(traits: &Traits, kernel: &Btf) -> Vec<Attachment> {
+pub fn plan(kernel_features: &KernelFeatures, kernel: &Btf) -> Vec<Attachment> {
     let btf = |hook, program, name| Attachment::new(hook, program, Point::Btf(name));
     let raw = |hook, program, name: &str| Attachment::new(hook, program, Point::Raw(name.into()));
     let mut plan = vec![
@@ -147,12 +150,12 @@ pub fn plan(traits: &Traits, kernel: &Btf) -> Vec<Attachment> {
             plan.push(raw(hook, "kspan_vector_entry", &format!("{vector}_entry")));
         }
     }
-    if traits.layout.recording != 0 {
+    if kernel_features.layout.recording != 0 {
         plan.push(btf(Hook::Sched, "kspan_migrate", "sched_migrate_task"));
     }
-    if traits.resched_events {
+    if kernel_features.resched_events {
         plan.push(btf(Hook::Resched, "kspan_sched_entry", "sched_entry_tp"));
-        plan.push(if traits.hazards.resched_event_recurses {
+        plan.push(if kernel_features.hazards.resched_event_recurses {
             Attachment::new(Hook::Resched, "kspan_resched_curr", Point::Entry("__resched_curr"))
         } else {
             btf(Hook::Resched, "kspan_need_resched", "sched_set_need_resched_tp")

@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{self, MapData, RingBuf};
 use rustix::event::{PollFd, PollFlags, poll};
-use tracer_common::recording::{Key, PLACES, Site, Stack, Tally};
+use tracer_common::recording::{Key, Site, Stack, TABLE_ENTRIES, Tally};
 use tracer_common::{Layout, Loss};
 
 use super::hooks::{Hook, Hooks};
 use super::{MapSizes, Plain, Resolution, Shared, default_max_tasks, load_maps, take_map};
-use crate::kernel::layout::Traits;
+use crate::kernel::features::KernelFeatures;
 use crate::kernel::preemption::Preemption;
 use crate::kernel::{cpus, privileges};
 use crate::symbols::kallsyms::SymbolTable;
@@ -31,9 +31,9 @@ pub const MAPS: [(&str, u32, u32); 7] = [
     ("TALLIES", 1 << 16, 1),
     ("SPILLED", 1 << 14, 1),
     ("STACKS", 1 << 14, 1),
-    ("MIGRATIONS", PLACES, 1),
-    ("QUEUERS", PLACES, 1),
-    ("ANNOUNCED", PLACES, 1),
+    ("MIGRATIONS", TABLE_ENTRIES, 1),
+    ("QUEUERS", TABLE_ENTRIES, 1),
+    ("ANNOUNCED", TABLE_ENTRIES, 1),
     ("SITES", 4 << 20, 4096),
 ];
 
@@ -47,7 +47,7 @@ pub struct Recorder {
 
 /// All that the programs counted.
 #[derive(Default)]
-pub struct Harvest {
+pub struct RecordedCounts {
     pub tallies: Vec<(Key, Tally)>,
     pub stacks: HashMap<u64, Stack>,
     pub lost: BTreeMap<&'static str, u64>,
@@ -59,21 +59,22 @@ impl Recorder {
     /// Does all that takes time, and attaches nothing yet.
     pub fn load(preemption: &Preemption, max_tasks: Option<u32>) -> Result<(Self, SiteRing)> {
         const RING_BYTES: u32 = 1 << 16;
-        let mut traits = Traits::read()?;
+        let mut kernel_features = KernelFeatures::read()?;
         privileges::require_tracing()?;
-        traits.layout.recording = 1;
+        kernel_features.layout.recording = 1;
         let slots = cpus::list("possible")?.last().map_or(1, |last| last + 1);
         let tasks = max_tasks.unwrap_or(default_max_tasks(slots));
         let sizes = MapSizes { slots, ring_bytes: RING_BYTES, tasks, watching_tasks: 1 };
-        let load = |traits: &Traits| {
-            let mut ebpf = load_maps(traits.layout, sizes)?;
-            let hooks = Hooks::load(&mut ebpf, traits, preemption, false, false)?;
+        let load = |kernel_features: &KernelFeatures| {
+            let mut ebpf = load_maps(kernel_features.layout, sizes)?;
+            let hooks = Hooks::load(&mut ebpf, kernel_features, preemption, false, false)?;
             anyhow::Ok((ebpf, hooks))
         };
-        let (mut ebpf, hooks) = load(&traits).or_else(|error| {
+        let (mut ebpf, hooks) = load(&kernel_features).or_else(|error| {
             // Lockdown hides a helper, which only a load reveals.
-            traits.layout = Layout { can_read_memory: 0, entry_below_regs: 0, ..traits.layout };
-            load(&traits).map_err(|_| error)
+            kernel_features.layout =
+                Layout { can_read_memory: 0, entry_below_regs: 0, ..kernel_features.layout };
+            load(&kernel_features).map_err(|_| error)
         })?;
         let shared = Shared::map(&mut ebpf, slots, RING_BYTES)?;
         // No span is ever long enough for a record.
@@ -88,7 +89,9 @@ impl Recorder {
         );
         let symbols = SymbolTable::read();
         if let Ok(symbols) = &symbols {
-            shared.set_fault_entries(&symbols.fault_entries(traits.layout.entry_below_regs != 0));
+            shared.set_fault_entries(
+                &symbols.fault_entries(kernel_features.layout.entry_below_regs != 0),
+            );
         }
         let hidden_symbols = symbols.err();
         let sites = SiteRing(take_map(&mut ebpf, "SITES")?);
@@ -100,7 +103,7 @@ impl Recorder {
     }
 
     /// Detaches, and then reads the tables.
-    pub fn finish(self) -> Result<Harvest> {
+    pub fn finish(self) -> Result<RecordedCounts> {
         let Self { mut ebpf, mut hooks, shared, hidden_symbols } = self;
         let (missed, _) = hooks.count_missed_runs(&ebpf);
         let tallies: [maps::HashMap<MapData, Plain<Key>, Plain<Tally>>; 2] =
@@ -123,7 +126,7 @@ impl Recorder {
         lost.retain(|&reason, &mut count| count > 0 && reason != Loss::MissedExit.label());
         let rows = tallies.iter().flat_map(|table| table.iter());
         let tallies = rows.map(|row| row.map(|(key, tally)| (key.0, tally.0)));
-        Ok(Harvest {
+        Ok(RecordedCounts {
             tallies: tallies
                 .collect::<Result<_, _>>()
                 .context("cannot read the recorded counts")?,

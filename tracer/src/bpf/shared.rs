@@ -151,15 +151,22 @@ impl Shared {
             .sum()
     }
 
-    /// The longest kernel time of each kind since the last call.
+    /// The longest kernel time of each kind since [`Self::take_longest_ns`] was last called.
+    pub fn longest_ns(&self) -> [u64; Kind::COUNT] {
+        self.longest_by(|word| word.load(Relaxed))
+    }
+
     pub fn take_longest_ns(&self) -> [u64; Kind::COUNT] {
+        self.longest_by(|word| word.swap(0, Relaxed))
+    }
+
+    fn longest_by(&self, read: impl Fn(&AtomicU64) -> u64) -> [u64; Kind::COUNT] {
         std::array::from_fn(|kind| {
-            let take = |cpu| {
-                self.cpus
-                    .word(Self::at(cpu, offset_of!(Cpu, longest_ns) + kind * WORD_BYTES))
-                    .swap(0, Relaxed)
-            };
-            (0..self.slots).map(take).max().unwrap_or(0)
+            let offset = offset_of!(Cpu, longest_ns) + kind * WORD_BYTES;
+            (0..self.slots)
+                .map(|cpu| read(self.cpus.word(Self::at(cpu, offset))))
+                .max()
+                .unwrap_or(0)
         })
     }
 

@@ -76,8 +76,8 @@ impl Check {
             fold: false,
         })?;
         let status = &watchdog.status;
-        let stats = status.shared.stats();
-        let mut findings = status.findings.lock().clone();
+        let stats = status.stats();
+        let mut findings = status.findings();
         findings.push(Finding::of_losses("lost events", &status.blinding_losses(&stats), 1));
         print(&findings)?;
 

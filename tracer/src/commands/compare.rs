@@ -11,7 +11,7 @@ use crate::profile::side::Side;
 use crate::profile::{comparison, file};
 use crate::text::stdout;
 
-const MOST_RECORDINGS: usize = 64;
+const MAX_RECORDINGS: usize = 64;
 
 #[derive(Args)]
 #[command(
@@ -38,8 +38,8 @@ impl Compare {
             _ => (&self.files[..], &self.with[..]),
         };
         ensure!(
-            a.len().max(b.len()) <= MOST_RECORDINGS,
-            Usage(format!("a side takes at most {MOST_RECORDINGS} recordings; name fewer"))
+            a.len().max(b.len()) <= MAX_RECORDINGS,
+            Usage(format!("a side takes at most {MAX_RECORDINGS} recordings; name fewer"))
         );
         stdout::write(comparison::render([&read(a)?, &read(b)?], self.top.into()))?;
         Ok(ExitCode::SUCCESS)

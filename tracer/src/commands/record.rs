@@ -14,7 +14,7 @@ use super::stop::Stop;
 use crate::bpf::Recorder;
 use crate::config;
 use crate::kernel::{self, preemption, privileges};
-use crate::profile::sites::{Follower, MOST_NAMES};
+use crate::profile::sites::{Follower, MAX_NAMES};
 use crate::profile::{Recording, build, file, settings, summary};
 use crate::symbols::kallsyms::SymbolTable;
 use crate::symbols::kernel::KernelSymbols;
@@ -91,7 +91,7 @@ impl Record {
             Ending::NeverRan(status) => return Ok((None, status)),
         };
         let duration_ns = units::nanos(started.elapsed()).max(1);
-        let mut harvest = recorder.finish()?;
+        let mut counts = recorder.finish()?;
 
         let last_model = models.read().model;
         if last_model != preemption.model {
@@ -100,12 +100,12 @@ impl Record {
         let programs = follower.finish();
         let blind_spot = match &programs {
             None => Some("a process kept its memory map locked"),
-            Some(names) if names.len() >= MOST_NAMES => Some(
+            Some(names) if names.len() >= MAX_NAMES => Some(
                 "the table of process names filled, so later ones have none; record for less time",
             ),
             Some(_) => process_access(),
         };
-        harvest.gaps.extend(
+        counts.gaps.extend(
             blind_spot
                 .map(|reason| format!("user functions and shared memory are missing: {reason}")),
         );
@@ -126,7 +126,7 @@ impl Record {
         };
         build::fill(
             &mut recording,
-            &harvest,
+            &counts,
             programs.unwrap_or_default(),
             &mut KernelSymbols::new(SymbolTable::read().unwrap_or_default().into()),
         );

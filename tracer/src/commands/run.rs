@@ -1,7 +1,6 @@
 //! `kspan run`: the daemon.
 
 use std::process::ExitCode;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -85,7 +84,6 @@ impl Run {
             // The file may be on a stuck disk.
             let loaded = tokio::task::spawn_blocking(move || Config::load(&flags, &daemon)).await;
             let loaded = loaded.map_err(anyhow::Error::new).flatten();
-            watchdog.status.last_reload_failed.store(loaded.is_err(), Relaxed);
             match loaded {
                 Ok(new) => {
                     let (summary, unapplied) =
@@ -98,6 +96,7 @@ impl Run {
                     systemd::ready(&summary);
                 }
                 Err(error) => {
+                    watchdog.note_failed_reload();
                     log::error!("not reloaded, so the old settings stay in force: {error:#}");
                     systemd::ready(
                         "the last reload was refused, so the old settings are in force; see the journal",

@@ -20,7 +20,7 @@ use crate::text::units::{nanos, readable};
 /// Long enough to pass the default limit with room to spare, here and in a running daemon.
 const STALL: Duration = Duration::from_millis(400);
 const BUFFER_BYTES: usize = 2 << 20;
-const MOST_PIECES: usize = 1023;
+const MAX_PIECES: usize = 1023;
 
 pub fn run() -> Result<ExitCode> {
     // Pids differ in a namespace, so the filter goes by a name of our own.
@@ -90,7 +90,7 @@ fn stall() -> Result<Duration> {
         Ok(thread_cpu_time() - started)
     };
     let each = read(1)?.min(read(1)?).min(read(1)?);
-    read((STALL.div_duration_f64(each).ceil() as usize).clamp(1, MOST_PIECES))
+    read((STALL.div_duration_f64(each).ceil() as usize).clamp(1, MAX_PIECES))
 }
 
 fn thread_cpu_time() -> Duration {

@@ -60,7 +60,7 @@ impl Trace {
         let (status, started) = (watchdog.status.clone(), Instant::now());
         let mut exit = tokio::select! {
             exit = self.child.wait(&mut stop, config.duration) => exit?,
-            () = status.sink_failed.notified(), if !self.child.is_given() => {
+            () = status.sink_failure(), if !self.child.is_given() => {
                 watchdog.stop();
                 return Ok(ExitCode::FAILURE);
             }
@@ -69,13 +69,12 @@ impl Trace {
         let stats = watchdog.stop();
         summarise(&status, &stats, watched);
 
-        let incidents = status.incidents.lock();
         let reached = |least| {
             [Severity::Slow, Severity::Lockup]
                 .into_iter()
-                .any(|found| found >= least && incidents.reached(found) > 0)
+                .any(|found| found >= least && status.reached(found) > 0)
         };
-        if exit == 0 && status.drops.get(Dropped::Output) > 0 {
+        if exit == 0 && status.dropped(Dropped::Output) > 0 {
             exit = if self.child.is_given() { KSPAN_FAILED } else { 1 };
         } else if exit == 0 && self.fail_on.is_some_and(reached) {
             exit = FAILED_ON_INCIDENT;
@@ -85,19 +84,13 @@ impl Trace {
 }
 
 fn summarise(status: &Status, stats: &Stats, watched: Duration) {
-    let (slow, lockups, culprits) = {
-        let incidents = status.incidents.lock();
-        (
-            incidents.reached(Severity::Slow),
-            incidents.reached(Severity::Lockup),
-            incidents.top_culprits(5),
-        )
-    };
+    let slow = status.reached(Severity::Slow);
+    let lockups = status.reached(Severity::Lockup);
     log::info!(
         "watched for {}; incidents: {slow} slow, {lockups} lockup",
         readable(nanos(watched))
     );
-    for (kind, name, culprit, ns) in culprits {
+    for (kind, name, culprit, ns) in status.top_culprits(5) {
         log::info!("  {:>8} in {} {name}, culprit {culprit}", readable(ns), kind.label());
     }
     let timed =

@@ -8,7 +8,7 @@ use crossbeam_channel::{Receiver, Sender, select};
 use tracer_common::{Kind, Record};
 
 use super::naming::{Answer, Naming};
-use super::upkeep::Chore;
+use super::upkeep::UpkeepRequest;
 use super::{Status, decode};
 use crate::daemon::health::{Dropped, Thread};
 use crate::daemon::metrics::Now;
@@ -26,7 +26,7 @@ pub fn run(
     reports: &Queue<Report>,
     mut naming: Naming,
     answers: &Receiver<Answer>,
-    upkeep: &Sender<Chore>,
+    upkeep: &Sender<UpkeepRequest>,
     status: &Status,
 ) {
     let seed = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()) as u32;
@@ -92,7 +92,7 @@ pub fn run(
         if status.features.syscalls_on_demand && assembler.has_suspect() != had_suspect {
             had_suspect ^= true;
             // Upkeep outlives this thread.
-            let _ = upkeep.send(Chore::Suspect(had_suspect));
+            let _ = upkeep.send(UpkeepRequest::Suspect(had_suspect));
         }
         if Instant::now() < next_tick {
             continue;

@@ -13,6 +13,7 @@ use crate::incident::{Frame, Task};
 use crate::kernel::names;
 use crate::symbols::kernel::KernelSymbols;
 use crate::symbols::own_frames;
+use crate::text::instance;
 
 /// A span's name, and for an interrupt that cannot be sampled, its handler.
 fn name(
@@ -29,7 +30,7 @@ fn name(
         (Kind::Hardirq, vector @ ..=0xff) => names::vector(vector),
         (Kind::Hardirq | Kind::Work, address) => function(address),
         (Kind::Softirq, vector) => names::softirq(vector).into(),
-        (Kind::Kthread, _) => names::thread_family(comm),
+        (Kind::Kthread, _) => instance::strip_kernel_thread(comm),
         (Kind::Fault, _) => "page_fault".into(),
     };
     let handler = (origin.kind == Kind::Hardirq)

@@ -113,7 +113,7 @@ pub fn findings(
             detail: outcome.unwrap_or_else(|why| why),
         });
     };
-    let layout = &probes.traits.layout;
+    let layout = &probes.kernel_features.layout;
     add("kernel", Ok(format!("{} on {}, with BTF", kernel::release(), std::env::consts::ARCH)));
     add(
         "preemption",
@@ -135,7 +135,7 @@ pub fn findings(
         // Nothing is wrong with a kernel that predates an event.
         add(
             &format!("hook {label}"),
-            if *hook == Hook::Resched && !probes.traits.resched_events {
+            if *hook == Hook::Resched && !probes.kernel_features.resched_events {
                 Ok(detail)
             } else {
                 Err(detail)
@@ -180,13 +180,13 @@ pub fn findings(
     if access.has_hyper_v_interrupts {
         add("interrupts", Err("Hyper-V's timer and VMBus interrupts have no tracepoints, so their time is charged to the spans they interrupt, and a long one is reported as no_ticks; no setting changes that".into()));
     }
-    if let Some(controller) = probes.traits.cgroup_controller {
+    if let Some(controller) = probes.kernel_features.cgroup_controller {
         add(
             "cgroups",
             Ok(format!("version 1 alone, so paths are those of the {controller} controller")),
         );
     }
-    if policy.filter.names_cgroups() && !probes.traits.knows_cgroups() {
+    if policy.filter.names_cgroups() && !probes.kernel_features.knows_cgroups() {
         add("cgroup filter", Err("cgroups cannot be read, so the filter is ignored and every cgroup is reported; filter by comm or pid instead".into()));
     }
     if layout.task_cfs_rq == 0 {

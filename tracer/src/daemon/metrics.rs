@@ -15,10 +15,9 @@ use tracer_common::{After, Class, Context, Kind, Request, Stats, SwitchReason};
 use self::family::Families;
 pub use self::incidents::{IncidentMetrics, Now};
 pub use self::longest::Longest;
-pub use self::usage::{UsageMetrics, process_label};
+pub use self::usage::UsageMetrics;
 use crate::daemon::Status;
 use crate::daemon::health::Thread;
-use crate::kernel;
 use crate::text::units::seconds;
 
 /// Everything, in the text format.
@@ -42,8 +41,7 @@ fn spans(families: &mut Families, status: &Status, stats: &Stats) {
     for kind in Kind::ALL.into_iter().filter(|kind| !matches!(kind, Kind::Fault | Kind::Return)) {
         family.observed(&[("kind", kind.label())], &stats.spans[kind as usize]);
     }
-    let longest_ns =
-        status.longest.lock().update(kernel::now_ns(), status.shared.take_longest_ns());
+    let longest_ns = status.longest_ns();
     let mut family = families.gauge(
         "kspan_longest_span_seconds",
         "Longest kernel time in the last 60 seconds, open spans included.",

@@ -10,7 +10,7 @@ use super::Status;
 use crate::daemon::health::{Dropped, Thread};
 use crate::daemon::queue::{Queue, Urgency};
 use crate::daemon::sinks::{IDLE, Sink};
-use crate::detect::{Folder, Report};
+use crate::detect::{RepeatLimiter, Report};
 use crate::incident::{Incident, State, UNRESOLVED};
 use crate::kernel;
 use crate::symbols::user;
@@ -18,7 +18,7 @@ use crate::symbols::user;
 /// How long a record waits for its user stack. A later record of the incident gets it if it is late.
 const USER_STACK_WAIT: Duration = Duration::from_millis(300);
 /// A bound for when closing records are lost.
-const MOST_USER_STACKS: usize = 2048;
+const MAX_USER_STACKS: usize = 2048;
 
 enum UserStack {
     Pending(Receiver<Vec<String>>),
@@ -55,7 +55,7 @@ impl UserStacks {
             _ => vec![UNRESOLVED.into()],
         };
         if let Some(stack) = stack.filter(|_| incident.state == State::Open) {
-            if self.by_id.len() >= MOST_USER_STACKS {
+            if self.by_id.len() >= MAX_USER_STACKS {
                 self.by_id.clear();
             }
             self.by_id.insert(incident.id.clone(), stack);
@@ -79,11 +79,11 @@ pub fn run(
             }
         }
     };
-    let (mut folder, mut user_stacks) = (Folder::default(), UserStacks::default());
+    let (mut limiter, mut user_stacks) = (RepeatLimiter::default(), UserStacks::default());
     loop {
         status.heartbeats.beat(Thread::Publisher);
         match reports.recv_timeout(Duration::from_secs(1)) {
-            Ok(report) if !fold || folder.admit(&report.incident, kernel::now_ns()) => {
+            Ok(report) if !fold || limiter.admit(&report.incident, kernel::now_ns()) => {
                 // The further behind, the less each record may wait.
                 let wait = USER_STACK_WAIT / (1 + reports.len() as u32).saturating_pow(2);
                 let urgency = Urgency::of(&report);
@@ -93,11 +93,11 @@ pub fn run(
             Err(RecvTimeoutError::Disconnected) => break,
         }
         let now_ns = kernel::now_ns();
-        for incident in folder.release(now_ns).into_iter().chain(folder.flush(now_ns)) {
+        for incident in limiter.release(now_ns).into_iter().chain(limiter.flush(now_ns)) {
             send(incident, Urgency::Low);
         }
     }
-    folder.flush(u64::MAX).into_iter().for_each(|incident| send(incident, Urgency::Low));
+    limiter.flush(u64::MAX).into_iter().for_each(|incident| send(incident, Urgency::Low));
 }
 
 /// Feeds one sink until `incidents` is closed and empty. A run of failures is logged once.

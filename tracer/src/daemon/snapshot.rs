@@ -16,7 +16,7 @@ use crate::kernel;
 use crate::text::untrusted;
 
 /// The most open incidents in a snapshot, and the most that have ended.
-pub const MOST_INCIDENTS: usize = 50;
+pub const MAX_INCIDENTS: usize = 50;
 
 /// The incidents that ended last, newest first.
 pub struct Recent {
@@ -40,11 +40,11 @@ impl Recent {
             if incident.state == State::Open {
                 let mut stacks = self.user_stacks.lock();
                 stacks.push_front((incident.id.clone(), incident.user_stack.clone()));
-                stacks.truncate(MOST_INCIDENTS);
+                stacks.truncate(MAX_INCIDENTS);
             } else {
                 let mut incidents = self.incidents.lock();
                 incidents.push_front(abridged(incident));
-                incidents.truncate(MOST_INCIDENTS);
+                incidents.truncate(MAX_INCIDENTS);
             }
             Ok(())
         })
@@ -105,7 +105,7 @@ impl Snapshot {
             let open = status.open.lock();
             let mut worst: Vec<_> = open.iter().collect();
             worst.sort_by_key(|incident| Reverse((incident.severity, incident.kernel_ns)));
-            (open.len(), worst.into_iter().take(MOST_INCIDENTS).map(abridged).collect())
+            (open.len(), worst.into_iter().take(MAX_INCIDENTS).map(abridged).collect())
         };
         for incident in &mut open {
             let stacks = recent.user_stacks.lock();
@@ -140,7 +140,7 @@ impl Snapshot {
             let rows = usage.comms.iter().flat_map(|comms| comms.rows());
             (rows.map(process).collect(), usage.read_ns.max(recent.since_ns))
         };
-        let longest_ns = status.longest.lock().update(now_ns, status.shared.take_longest_ns());
+        let longest_ns = status.longest_ns();
         let limits = status.policy.lock().limits;
         let preempt_model = status.preemption.lock().model.clone();
         let losses = status.blinding_losses(&stats).into_iter();

@@ -6,41 +6,42 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tracer_common::{Loss, Stats};
+use tracer_common::{Kind, Loss, Stats};
 
 use crate::bpf::{Features, Probes, Shared, Watched};
-use crate::daemon::health::{Dropped, Drops, Finding, Heartbeats};
+use crate::daemon::health::{Dropped, Drops, Finding, Heartbeats, Thread};
 use crate::daemon::metrics::{IncidentMetrics, Longest, UsageMetrics};
-use crate::incident::Incident;
+use crate::incident::{Incident, Severity};
 use crate::kernel::preemption::Preemption;
 use crate::policy::Policy;
 
-/// No lock here is held across I/O.
+/// The [`super::Watchdog`] owns this, and only its threads write it. Everyone else gets the methods,
+/// none of which changes anything. No lock here is held across I/O.
 pub struct Status {
-    pub shared: Arc<Shared>,
-    pub features: Features,
+    pub(super) shared: Arc<Shared>,
+    pub(super) features: Features,
     /// Set once every hook is attached, which the kernel can put off for as long as a stall lasts.
     pub(super) watched: OnceLock<Vec<Watched>>,
     /// Whether the cgroups of tasks can be read.
     pub(super) knows_cgroups: bool,
     /// Since when syscall exits have been hooked, if they are.
-    pub exits_hooked_ns: Mutex<Option<u64>>,
+    pub(super) exits_hooked_ns: Mutex<Option<u64>>,
     /// How often the on-demand mode has hooked them.
-    pub syscall_probes: AtomicU64,
-    pub policy: Mutex<Arc<Policy>>,
-    pub last_reload_failed: AtomicBool,
-    pub preemption: Mutex<Preemption>,
-    pub findings: Mutex<Vec<Finding>>,
-    pub hooks: Mutex<BTreeMap<&'static str, bool>>,
-    pub drops: Drops,
+    pub(super) syscall_probes: AtomicU64,
+    pub(super) policy: Mutex<Arc<Policy>>,
+    pub(super) last_reload_failed: AtomicBool,
+    pub(super) preemption: Mutex<Preemption>,
+    pub(super) findings: Mutex<Vec<Finding>>,
+    pub(super) hooks: Mutex<BTreeMap<&'static str, bool>>,
+    pub(super) drops: Drops,
     /// The open incidents, as of a moment ago and without user stacks.
-    pub open: Mutex<Vec<Incident>>,
-    pub incidents: Mutex<IncidentMetrics>,
-    pub longest: Mutex<Longest>,
-    pub usage: Mutex<UsageMetrics>,
+    pub(super) open: Mutex<Vec<Incident>>,
+    pub(super) incidents: Mutex<IncidentMetrics>,
+    pub(super) longest: Mutex<Longest>,
+    pub(super) usage: Mutex<UsageMetrics>,
     /// Signalled whenever a sink fails.
-    pub sink_failed: tokio::sync::Notify,
-    pub heartbeats: Heartbeats,
+    pub(super) sink_failed: tokio::sync::Notify,
+    pub(super) heartbeats: Heartbeats,
 }
 
 impl Status {
@@ -55,7 +56,7 @@ impl Status {
             shared: probes.shared.clone(),
             features,
             watched: OnceLock::new(),
-            knows_cgroups: probes.traits.knows_cgroups(),
+            knows_cgroups: probes.kernel_features.knows_cgroups(),
             exits_hooked_ns: Mutex::new(None),
             syscall_probes: AtomicU64::new(0),
             policy: Mutex::new(Arc::new(policy)),
@@ -84,6 +85,51 @@ impl Status {
 
     pub fn watched(&self) -> &[Watched] {
         self.watched.get().map_or(&[], Vec::as_slice)
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.shared.stats()
+    }
+
+    /// The longest kernel time of each kind in the last minute.
+    pub fn longest_ns(&self) -> [u64; Kind::COUNT] {
+        self.longest.lock().with(self.shared.longest_ns())
+    }
+
+    pub fn findings(&self) -> Vec<Finding> {
+        self.findings.lock().clone()
+    }
+
+    pub fn open_incidents(&self) -> Vec<Incident> {
+        self.open.lock().clone()
+    }
+
+    pub fn open_incident(&self, id: &str) -> Option<Incident> {
+        self.open.lock().iter().find(|open| open.id == id).cloned()
+    }
+
+    /// How many incidents have reached a severity.
+    pub fn reached(&self, severity: Severity) -> u64 {
+        self.incidents.lock().reached(severity)
+    }
+
+    /// The culprits with the most kernel time: kind, name, culprit and nanoseconds.
+    pub fn top_culprits(&self, count: usize) -> Vec<(Kind, String, String, u64)> {
+        self.incidents.lock().top_culprits(count)
+    }
+
+    pub fn dropped(&self, reason: Dropped) -> u64 {
+        self.drops.get(reason)
+    }
+
+    /// A stuck thread for which the daemon should be restarted.
+    pub fn thread_needing_restart(&self) -> Option<Thread> {
+        self.heartbeats.needing_restart()
+    }
+
+    /// Returns when a sink has failed.
+    pub async fn sink_failure(&self) {
+        self.sink_failed.notified().await;
     }
 
     /// Whatever does not work, stuck threads included.

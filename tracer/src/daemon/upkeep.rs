@@ -18,7 +18,7 @@ const ROUND: Duration = Duration::from_secs(1);
 /// Hooking syscalls patches kernel code and visits every task, so it is done no more often than this.
 const PROBE_GAP: Duration = Duration::from_millis(400);
 
-pub enum Chore {
+pub enum UpkeepRequest {
     Round,
     /// Whether a span now wants the syscall exit hook.
     Suspect(bool),
@@ -50,7 +50,7 @@ impl Upkeep {
         mut self,
         attached: oneshot::Sender<Result<()>>,
         symbols: Sender<naming::Request>,
-        chores: &Receiver<Chore>,
+        upkeep_requests: &Receiver<UpkeepRequest>,
     ) {
         let outcome = self.attach();
         privileges::keep_only(capabilities());
@@ -60,7 +60,7 @@ impl Upkeep {
         let failed = outcome.is_err();
         let _ = attached.send(outcome);
         if !failed {
-            self.do_chores(chores);
+            self.serve(upkeep_requests);
         }
     }
 
@@ -83,13 +83,13 @@ impl Upkeep {
         Ok(())
     }
 
-    fn do_chores(&mut self, chores: &Receiver<Chore>) {
+    fn serve(&mut self, upkeep_requests: &Receiver<UpkeepRequest>) {
         let (mut next_round, mut next_probe) = (Instant::now() + ROUND, Instant::now());
         let (mut has_suspect, mut probing, mut rounds) = (false, false, 0u64);
         loop {
             self.status.heartbeats.beat(Thread::Upkeep);
             let probe_due = has_suspect && !probing;
-            let first = chores.recv_deadline(if probe_due {
+            let first = upkeep_requests.recv_deadline(if probe_due {
                 next_round.min(next_probe)
             } else {
                 next_round
@@ -97,11 +97,11 @@ impl Upkeep {
             if matches!(first, Err(RecvTimeoutError::Disconnected)) {
                 return;
             }
-            for chore in first.into_iter().chain(chores.try_iter()) {
-                match chore {
-                    Chore::Round => next_round = Instant::now(),
-                    Chore::Suspect(now) => has_suspect = now,
-                    Chore::Detach => return,
+            for request in first.into_iter().chain(upkeep_requests.try_iter()) {
+                match request {
+                    UpkeepRequest::Round => next_round = Instant::now(),
+                    UpkeepRequest::Suspect(now) => has_suspect = now,
+                    UpkeepRequest::Detach => return,
                 }
             }
             if probing && !has_suspect {
@@ -148,6 +148,7 @@ impl Upkeep {
         *status.findings.lock() = findings;
 
         let now_ns = kernel::now_ns();
+        // The lock comes first, so that no reader falls between the taking and the adding.
         status.longest.lock().update(now_ns, status.shared.take_longest_ns());
         let (comms, cgroups, stats) =
             (self.tables.drain_comms(), self.tables.drain_cgroups(), status.shared.stats());

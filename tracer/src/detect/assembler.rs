@@ -19,8 +19,8 @@ use crate::policy::Policy;
 const QUIET_NS: u64 = 5_000_000_000;
 /// A span that is runnable but gets no CPU says nothing either. It is given this long.
 const STARVED_NS: u64 = 600_000_000_000;
-const MOST_TRACKS: usize = 1024;
-const MOST_MEMORIES: usize = 4096;
+const MAX_TRACKS: usize = 1024;
+const MAX_MEMORIES: usize = 4096;
 
 /// The machine, as of now.
 #[derive(Clone, Debug)]
@@ -119,7 +119,7 @@ impl Assembler {
         if reached {
             reports.extend(track.report(State::Open, true, host));
         }
-        if self.tracks.len() >= MOST_TRACKS {
+        if self.tracks.len() >= MAX_TRACKS {
             reports.extend(self.make_room(host));
         }
         self.tracks.insert(key, track);
@@ -205,7 +205,7 @@ impl Assembler {
     fn retire(&mut self, key: SpanKey, host: &Host) -> Option<Report> {
         let track = self.tracks.remove(&key)?;
         if let Some(memory) = track.memory(&self.policy) {
-            if self.memories.len() >= MOST_MEMORIES {
+            if self.memories.len() >= MAX_MEMORIES {
                 self.memories.pop_front();
             }
             self.memories.push_back((key, memory));

@@ -6,7 +6,7 @@ use crate::incident::UNRESOLVED;
 use crate::incident::{Frame, Stack, bare_function};
 
 /// Beyond this many distinct stacks, a new one loses leaves until it is one of the known.
-const MOST_STACKS: usize = 64;
+const MAX_STACKS: usize = 64;
 const OTHER: &str = "[other stacks]";
 /// The share of samples that a culprit must be in; less than all, so that it is stable.
 const CULPRIT_PERCENT: u64 = 80;
@@ -85,8 +85,7 @@ impl Profile {
                     .iter()
                     .any(|stack| stack.frames.iter().rev().take(frames.len()).eq(functions().rev()))
             };
-            if self.stacks.len() < MOST_STACKS || (self.stacks.len() < 2 * MOST_STACKS && is_root())
-            {
+            if self.stacks.len() < MAX_STACKS || (self.stacks.len() < 2 * MAX_STACKS && is_root()) {
                 let offsets = frames.iter().map(|frame| frame.offset).collect();
                 self.stacks.push(Stack {
                     samples: 1,
@@ -184,7 +183,7 @@ pub mod tests {
         let mut profile = Profile::default();
         (0..5000).for_each(|leaf| profile.add(&frames(&format!("leaf{leaf} loop sys"))));
         let stacks = profile.stacks();
-        assert!(stacks.len() <= 2 * MOST_STACKS);
+        assert!(stacks.len() <= 2 * MAX_STACKS);
         assert_eq!(stacks.iter().map(|stack| stack.samples).sum::<u64>(), 5000);
         assert_eq!(profile.culprit(), Some("loop"));
     }

@@ -6,7 +6,7 @@ use super::line::{self, Call, Line, Step, Thread};
 use super::tree::{NodeId, Tree};
 use crate::incident::bare_function;
 
-const MOST_THREADS: usize = 256;
+const MAX_THREADS: usize = 256;
 
 /// One call of the traced function.
 pub struct Run {
@@ -112,7 +112,7 @@ impl Runs {
 
     /// Any number of threads can be asleep in the function, or have died in it.
     fn make_room(&mut self) {
-        if self.running.len() >= MOST_THREADS
+        if self.running.len() >= MAX_THREADS
             && let Some(quietest) = self.running.values().min_by_key(|run| run.heard_at)
         {
             let thread = quietest.thread;

@@ -7,7 +7,7 @@ use crate::text::units::readable;
 use crate::text::untrusted;
 
 /// The time of a call that finds no room stays with its caller.
-const MOST_NODES: usize = 4096;
+const MAX_NODES: usize = 4096;
 /// Callees below this part of the whole are summed up in one line. That leaves each level of the
 /// tree at most this many others.
 const SMALLEST_PART: u64 = 100;
@@ -49,7 +49,7 @@ impl Tree {
         if let Some(id) = known.find(|id| self.nodes[id.0].function == function) {
             return Some(id);
         }
-        if self.nodes.len() == MOST_NODES {
+        if self.nodes.len() == MAX_NODES {
             self.partial = true;
             return None;
         }
@@ -149,12 +149,12 @@ mod tests {
     fn endless_variety_is_bounded_in_memory_and_on_the_screen() {
         let mut tree = Tree::new("root");
         tree.count(Tree::ROOT, 1, 1_000_000);
-        for index in 0..MOST_NODES + 10 {
+        for index in 0..MAX_NODES + 10 {
             if let Some(id) = tree.callee(Tree::ROOT, &format!("f{index}")) {
                 tree.count(id, 1, 10);
             }
         }
-        assert!(tree.partial && tree.nodes.len() == MOST_NODES);
+        assert!(tree.partial && tree.nodes.len() == MAX_NODES);
         assert_eq!(tree.to_string().lines().count(), 3);
     }
 }

@@ -8,7 +8,7 @@ use super::{Incident, Severity, State, Trigger};
 use crate::incident::UNRESOLVED;
 use crate::text::units::readable;
 
-const MOST_FRAMES: usize = 24;
+const MAX_FRAMES: usize = 24;
 
 /// Who, in what, and how long.
 pub fn sentence(incident: &Incident) -> String {
@@ -171,7 +171,7 @@ impl Display for Details<'_> {
             )?;
             let culprit =
                 stack.frames.iter().position(|frame| Some(&**frame) == incident.culprit.as_deref());
-            let shown = MOST_FRAMES.max(culprit.map_or(0, |depth| depth + 1));
+            let shown = MAX_FRAMES.max(culprit.map_or(0, |depth| depth + 1));
             for (depth, frame) in stack.frames.iter().enumerate().take(shown) {
                 row(
                     "",

@@ -55,16 +55,6 @@ pub fn comm(words: Comm) -> String {
     untrusted::text(bytes.split(|&byte| byte == 0).next().unwrap_or_default())
 }
 
-/// A kernel thread's name without its instance: `kworker/3:1` is `kworker`, `md0_raid1` is `md_raid`.
-pub fn thread_family(comm: &str) -> String {
-    let family: String =
-        comm.chars().take_while(|&c| c != '/').filter(|c| !c.is_ascii_digit()).collect();
-    match family.trim_end_matches(['-', '_', ':', '.']) {
-        "" => comm.to_owned(),
-        family => family.to_owned(),
-    }
-}
-
 /// `None` if the path could not be read. One that is too deep starts with `...`.
 pub fn cgroup(path: &CgroupPath) -> Option<String> {
     let names = path.names.get(..path.length as usize)?;
@@ -86,21 +76,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-
-    #[test]
-    fn a_thread_family_has_no_instance_numbers() {
-        for (comm, family) in [
-            ("kworker/3:1", "kworker"),
-            ("vhost-812", "vhost"),
-            ("kswapd0", "kswapd"),
-            ("irq/24-eth0", "irq"),
-            ("md127_raid10", "md_raid"),
-            ("iou-sqp-4711", "iou-sqp"),
-            ("123", "123"),
-        ] {
-            assert_eq!(thread_family(comm), family);
-        }
-    }
 
     #[test]
     fn a_native_call_has_its_name_and_an_unknown_one_its_number() {
@@ -128,8 +103,7 @@ mod tests {
         }
 
         #[test]
-        fn every_thread_and_syscall_has_a_name(name in "\\PC{1,15}", number in prop_oneof![0..600u64, any::<u64>()], compat: bool) {
-            prop_assert!(!thread_family(&name).is_empty());
+        fn every_syscall_has_a_name(number in prop_oneof![0..600u64, any::<u64>()], compat: bool) {
             let call = syscall(number, compat);
             prop_assert!(!call.is_empty() && call.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'));
         }

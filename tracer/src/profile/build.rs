@@ -11,31 +11,31 @@ use super::sites::Program;
 use super::{
     Named, OTHER, Preempted, Queuer, Recording, SwitchStack, Tasks, Text, Work, add, heaviest,
 };
-use crate::bpf::Harvest;
-use crate::daemon::metrics::process_label;
+use crate::bpf::RecordedCounts;
 use crate::kernel::names;
 use crate::symbols::kernel::KernelSymbols;
+use crate::text::instance;
 
-const MOST_PROCESSES: usize = 256;
-const MOST_RIVALS: usize = 16;
-const MOST_FUNCTIONS: usize = 32;
-const MOST_STACKS: usize = 100;
-const MOST_WORK_FUNCTIONS: usize = 64;
-const MOST_QUEUERS: usize = 4;
+const MAX_PROCESSES: usize = 256;
+const MAX_RIVALS: usize = 16;
+const MAX_FUNCTIONS: usize = 32;
+const MAX_STACKS: usize = 100;
+const MAX_WORK_FUNCTIONS: usize = 64;
+const MAX_QUEUERS: usize = 4;
 
 /// Fills in everything that was counted.
 pub fn fill(
     recording: &mut Recording,
-    harvest: &Harvest,
+    counts: &RecordedCounts,
     programs: HashMap<Comm, Program>,
     symbols: &mut KernelSymbols,
 ) {
     let stacks: HashMap<_, _> =
-        harvest.stacks.iter().map(|(digest, stack)| (*digest, frames(stack, symbols))).collect();
+        counts.stacks.iter().map(|(digest, stack)| (*digest, frames(stack, symbols))).collect();
     let stack = |key: &Key| stacks.get(&key.stack).map_or(&[][..], Vec::as_slice);
     let mut switches = BTreeMap::<_, u64>::new();
     let mut queuers = Named::<Work>::new();
-    for (key, tally) in harvest.tallies.iter().filter(|(_, tally)| tally.count > 0) {
+    for (key, tally) in counts.tallies.iter().filter(|(_, tally)| tally.count > 0) {
         match key.topic {
             Topic::Wait | Topic::Behind | Topic::Turn => {
                 let Some(class) = Class::ALL.get(usize::from(key.class)) else { continue };
@@ -86,7 +86,7 @@ pub fn fill(
     }
     let mut switches: Vec<_> = switches.into_iter().collect();
     switches.sort_by_key(|(_, count)| Reverse(*count));
-    let top = switches.into_iter().take(MOST_STACKS);
+    let top = switches.into_iter().take(MAX_STACKS);
     recording.switch_stacks = top
         .map(|((reason, process, frames), count)| SwitchStack {
             reason: reason.into(),
@@ -95,8 +95,8 @@ pub fn fill(
             frames: frames.to_vec(),
         })
         .collect();
-    recording.lost.extend(harvest.lost.iter().map(|(reason, count)| (reason.into(), *count)));
-    recording.gaps.extend(harvest.gaps.iter().map(Text::from));
+    recording.lost.extend(counts.lost.iter().map(|(reason, count)| (reason.into(), *count)));
+    recording.gaps.extend(counts.gaps.iter().map(Text::from));
     trim(recording);
 }
 
@@ -125,7 +125,7 @@ fn count(tasks: &mut Tasks, key: &Key, tally: Tally) {
 }
 
 fn name(comm: Comm) -> Text {
-    let label = || process_label(&names::comm([comm[0], comm[1] & !KERNEL_THREAD]));
+    let label = || instance::strip(&names::comm([comm[0], comm[1] & !KERNEL_THREAD]));
     match comm {
         nobody::IDLE => "(idle)".into(),
         nobody::FORGOTTEN => "(earlier)".into(),
@@ -172,15 +172,15 @@ fn trim(recording: &mut Recording) {
     let cost_ns = |tasks: &Tasks| {
         tracer_common::rough_cost_ns(tasks.wait.sum_ns, tasks.switches(), tasks.faults)
     };
-    keep(&mut recording.processes, MOST_PROCESSES, cost_ns, Tasks::absorb);
+    keep(&mut recording.processes, MAX_PROCESSES, cost_ns, Tasks::absorb);
     if let Some(rest) = recording.processes.get_mut(OTHER) {
         // It would be one process's memory beside another's faults.
         rest.shared_memory = None;
     }
     for tasks in recording.processes.values_mut().chain(recording.classes.values_mut()) {
-        keep(&mut tasks.behind_ns, MOST_RIVALS, |ns| *ns, |sum, ns| add(sum, *ns));
-        keep(&mut tasks.functions, MOST_FUNCTIONS, Preempted::weight, Preempted::absorb);
+        keep(&mut tasks.behind_ns, MAX_RIVALS, |ns| *ns, |sum, ns| add(sum, *ns));
+        keep(&mut tasks.functions, MAX_FUNCTIONS, Preempted::weight, Preempted::absorb);
     }
-    keep(&mut recording.work, MOST_WORK_FUNCTIONS, |work| work.wait.sum_ns, Work::absorb);
-    recording.work.values_mut().for_each(|work| work.queuers.truncate(MOST_QUEUERS));
+    keep(&mut recording.work, MAX_WORK_FUNCTIONS, |work| work.wait.sum_ns, Work::absorb);
+    recording.work.values_mut().for_each(|work| work.queuers.truncate(MAX_QUEUERS));
 }

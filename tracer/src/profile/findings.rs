@@ -8,7 +8,7 @@ use super::page::Page;
 use super::side::Side;
 
 /// The most processes that one pattern is reported for.
-const MOST_PROCESSES: usize = 3;
+const MAX_PROCESSES: usize = 3;
 
 pub struct Finding {
     /// The pattern and whom it concerns, as one sentence that holds on either side.

@@ -4,10 +4,12 @@ use std::fmt::Display;
 
 use super::side::Side;
 use super::{Named, Text, heaviest, total};
+use crate::text::table::{Column, Table};
 use crate::text::units::readable;
 
 const WIDTH_COLUMNS: usize = 100;
-const WIDEST_CELL_COLUMNS: usize = 48;
+/// One very long name must not push every row off the screen.
+const MAX_TABLE_COLUMNS: usize = 158;
 
 #[derive(Default)]
 pub struct Page(pub String);
@@ -19,49 +21,24 @@ impl Page {
 
     /// Text that wraps, and goes on under the end of `lead`.
     pub fn paragraph(&mut self, lead: &str, text: &str) {
-        let indent = lead.chars().count();
-        let mut column = indent;
-        self.0 += lead;
-        for (index, word) in text.split(' ').enumerate() {
-            let length = word.chars().count();
-            if index > 0 && column + 1 + length > WIDTH_COLUMNS {
-                self.0 += &format!("\n{:indent$}", "");
-                column = indent;
-            } else if index > 0 {
-                self.0.push(' ');
-                column += 1;
-            }
-            self.0 += word;
-            column += length;
+        for line in crate::text::wrap(lead, text, lead.len(), WIDTH_COLUMNS) {
+            self.0 += &format!("{line}\n");
         }
-        self.0.push('\n');
     }
 
     /// Each title starts with `<` or `>`, the side to which its column keeps.
-    pub fn table(&mut self, titles: &[&str], rows: Vec<Vec<String>>) {
+    pub fn table(&mut self, titles: &[&'static str], rows: Vec<Vec<String>>) {
         if rows.is_empty() {
             return self.paragraph("  ", "none");
         }
-        let head: Vec<_> = titles.iter().map(|title| title[1..].to_owned()).collect();
-        let lines = || [&head].into_iter().chain(&rows);
-        let width = |column: usize| {
-            lines().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
+        let column = |title: &&'static str| match title.split_at(1) {
+            (">", heading) => Column::number(heading),
+            (_, heading) => Column::text(heading),
         };
-        // One very long name must not push every row off the screen.
-        let widths: Vec<_> = (0..titles.len())
-            .map(|column| width(column).unwrap_or(0).min(WIDEST_CELL_COLUMNS))
-            .collect();
-        for row in lines() {
-            let mut line = String::new();
-            for ((cell, &width), title) in row.iter().zip(&widths).zip(titles) {
-                line += &if title.starts_with('<') {
-                    format!("  {cell:<width$}")
-                } else {
-                    format!("  {cell:>width$}")
-                };
-            }
-            self.0 += line.trim_end();
-            self.0.push('\n');
+        for line in
+            Table::of_rows(titles.iter().map(column).collect(), rows).lines(MAX_TABLE_COLUMNS)
+        {
+            self.0 += &format!("  {line}\n");
         }
     }
 }

@@ -14,15 +14,15 @@ use tracer_common::{Comm, Context};
 use super::{Preempted, SharedMemory, shared_memory};
 use crate::bpf::SiteRing;
 use crate::incident::UNRESOLVED;
-use crate::symbols::mapped::{Files, Mapping, Place};
+use crate::symbols::mapped::{CodeLocation, Files, Mapping};
 
 const POLL: Duration = Duration::from_millis(100);
 /// How soon a process is looked at again.
 const FRESH: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
-const MOST_PROCESSES: usize = 4096;
-pub const MOST_NAMES: usize = 4096;
-const MOST_PLACES: usize = 200_000;
+const MAX_PROCESSES: usize = 4096;
+pub const MAX_NAMES: usize = 4096;
+const MAX_PLACES: usize = 200_000;
 
 /// What was found out about the processes of one name.
 #[derive(Default)]
@@ -67,7 +67,7 @@ type Code = Arc<[Mapping]>;
 #[derive(Default)]
 struct Name {
     /// `None` stands for every place that is not known.
-    places: HashMap<Option<Place>, Preempted>,
+    places: HashMap<Option<CodeLocation>, Preempted>,
     shared_memory: Option<SharedMemory>,
     measured: Option<Instant>,
 }
@@ -85,12 +85,12 @@ struct Sites {
 impl Sites {
     fn note(&mut self, site: &Site) {
         // Past this, a name has its counts from the tallies, and no functions.
-        if self.names.len() >= MOST_NAMES && !self.names.contains_key(&site.name) {
+        if self.names.len() >= MAX_NAMES && !self.names.contains_key(&site.name) {
             return;
         }
         let place = self.locate(site);
         let name = self.names.entry(site.name).or_default();
-        let place = place.filter(|_| self.places < MOST_PLACES || name.places.contains_key(&place));
+        let place = place.filter(|_| self.places < MAX_PLACES || name.places.contains_key(&place));
         let preempted = name.places.entry(place).or_insert_with(|| {
             self.places += 1;
             Preempted::default()
@@ -113,7 +113,7 @@ impl Sites {
         }
     }
 
-    fn locate(&mut self, site: &Site) -> Option<Place> {
+    fn locate(&mut self, site: &Site) -> Option<CodeLocation> {
         let holds = |mapping: &&Mapping| mapping.range.contains(&site.address);
         let process = (site.pid, site.image);
         // A library may have been loaded since.
@@ -121,7 +121,7 @@ impl Sites {
             code.iter().any(|mapping| holds(&mapping)) || read.elapsed() < POLL
         };
         if !self.processes.get(&process).is_some_and(is_good) {
-            if self.processes.len() >= MOST_PROCESSES {
+            if self.processes.len() >= MAX_PROCESSES {
                 self.processes.clear();
                 self.images.clear();
             }
@@ -143,7 +143,7 @@ impl Sites {
     fn resolve(self) -> HashMap<Comm, Program> {
         let places = self.names.values().flat_map(|name| name.places.keys().flatten().copied());
         let functions = self.files.functions(places);
-        let function = |place: Option<Place>| {
+        let function = |place: Option<CodeLocation>| {
             place
                 .and_then(|place| functions.get(&place))
                 .map_or(UNRESOLVED, String::as_str)

@@ -61,7 +61,7 @@ pub fn render(recording: &Recording, top: usize) -> String {
 
 fn latencies<'a>(
     page: &mut Page,
-    title: &str,
+    title: &'static str,
     named: impl Iterator<Item = (&'a Text, &'a Latency)>,
 ) {
     let row = |(name, waits): (&Text, &Latency)| {
@@ -77,7 +77,7 @@ fn latencies<'a>(
     page.table(&[&[title], &LATENCY_TITLES[..]].concat(), named.map(row).collect());
 }
 
-fn rates(page: &mut Page, side: &Side, title: &str, groups: &[(&Text, &Tasks)]) {
+fn rates(page: &mut Page, side: &Side, title: &'static str, groups: &[(&Text, &Tasks)]) {
     let row = |(name, tasks): &(&Text, &Tasks)| {
         let counts = [tasks.sleeps, tasks.wakeups, tasks.yields, tasks.faults, tasks.preempted()];
         let rates = counts.map(|count| figure(side.per_second(count)));

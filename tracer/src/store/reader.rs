@@ -16,7 +16,7 @@ use super::segment::{self, Header};
 use crate::incident::{Incident, Severity, State};
 
 /// Far more than a daemon has open at once. Beyond it, an open record is taken to be the last.
-const MOST_OPEN: usize = 8192;
+const MAX_OPEN: usize = 8192;
 /// A page ends early once its records are this long.
 const LARGEST_PAGE_BYTES: usize = 4 << 20;
 
@@ -34,7 +34,7 @@ pub struct Page {
 
 /// Where a record is, and the state that it reads as.
 #[derive(Clone)]
-struct Place {
+struct RecordLocation {
     path: Rc<Path>,
     offset: u64,
     length: usize,
@@ -42,7 +42,7 @@ struct Place {
 }
 
 struct Found {
-    newest: BTreeMap<Cursor, Place>,
+    newest: BTreeMap<Cursor, RecordLocation>,
     total: u64,
     unreadable: u64,
 }
@@ -50,7 +50,7 @@ struct Found {
 /// Chosen incidents, each of which is read only when its turn comes.
 pub struct Selection<'a> {
     reader: &'a Reader,
-    places: std::vec::IntoIter<Place>,
+    locations: std::vec::IntoIter<RecordLocation>,
     /// The records so far that were passed over.
     pub unreadable: u64,
 }
@@ -59,8 +59,8 @@ impl Iterator for Selection<'_> {
     type Item = Result<Incident>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.places.find_map(|place| {
-            let incident = self.reader.load(&place).transpose();
+        self.locations.find_map(|location| {
+            let incident = self.reader.load(&location).transpose();
             self.unreadable += u64::from(incident.is_none());
             incident
         })
@@ -70,9 +70,9 @@ impl Iterator for Selection<'_> {
 /// The search for an id, or for the start or the end of one.
 struct IdSearch<'a> {
     wanted: &'a str,
-    exact: Option<Place>,
+    exact: Option<RecordLocation>,
     /// Two are enough to show that the part is ambiguous.
-    partial: Vec<(String, Place)>,
+    partial: Vec<(String, RecordLocation)>,
 }
 
 impl<'a> IdSearch<'a> {
@@ -80,21 +80,21 @@ impl<'a> IdSearch<'a> {
         Self { wanted: wanted.trim(), exact: None, partial: Vec::new() }
     }
 
-    fn consider(&mut self, id: &str, place: &Place) {
+    fn consider(&mut self, id: &str, location: &RecordLocation) {
         if id == self.wanted {
-            self.exact = Some(place.clone());
+            self.exact = Some(location.clone());
         } else if self.partial.len() < 2
             && (id.starts_with(self.wanted) || id.ends_with(self.wanted))
         {
-            self.partial.push((id.to_owned(), place.clone()));
+            self.partial.push((id.to_owned(), location.clone()));
         }
     }
 
-    fn finish(self) -> Result<Option<Place>> {
+    fn finish(self) -> Result<Option<RecordLocation>> {
         let wanted = self.wanted;
         match (&self.exact, self.partial.as_slice()) {
             _ if wanted.is_empty() => Ok(None),
-            (Some(place), _) | (None, [(_, place)]) => Ok(Some(place.clone())),
+            (Some(location), _) | (None, [(_, location)]) => Ok(Some(location.clone())),
             (None, []) => Ok(None),
             (None, [(one, _), (other, _), ..]) => {
                 bail!(Ambiguous(format!(
@@ -120,8 +120,8 @@ impl Reader {
 
     /// The incident with this id, or the only one whose id starts or ends with it.
     pub fn get(&self, id: &str) -> Result<Option<Incident>> {
-        let place = self.find(&[id])?.pop().flatten();
-        place.map_or(Ok(None), |place| self.load(&place))
+        let location = self.find(&[id])?.pop().flatten();
+        location.map_or(Ok(None), |location| self.load(&location))
     }
 
     /// As [`Self::get`], for an id that a user expects to be there.
@@ -136,11 +136,11 @@ impl Reader {
         )
     }
 
-    /// The place of each of `ids`, from one pass over the store.
-    fn find(&self, ids: &[&str]) -> Result<Vec<Option<Place>>> {
+    /// Where to find each of `ids`, from one pass over the store.
+    fn find(&self, ids: &[&str]) -> Result<Vec<Option<RecordLocation>>> {
         let mut searches: Vec<_> = ids.iter().map(|id| IdSearch::new(id)).collect();
-        self.scan(|head, place| {
-            searches.iter_mut().for_each(|search| search.consider(&head.id, &place))
+        self.scan(|head, location| {
+            searches.iter_mut().for_each(|search| search.consider(&head.id, &location))
         })
         .map_err(|error| self.explain(&error))?;
         searches.into_iter().map(IdSearch::finish).collect()
@@ -148,37 +148,41 @@ impl Reader {
 
     /// The incidents with these ids, in that order. One that is named twice counts once.
     pub fn select_named(&self, ids: &[&str]) -> Result<Selection<'_>> {
-        let mut places = Vec::new();
+        let mut locations = Vec::new();
         let mut seen = HashSet::new();
-        for (id, place) in ids.iter().zip(self.find(ids)?) {
-            let place = place.ok_or_else(|| self.no_such_incident(id))?;
-            if seen.insert((place.path.clone(), place.offset)) {
-                places.push(place);
+        for (id, location) in ids.iter().zip(self.find(ids)?) {
+            let location = location.ok_or_else(|| self.no_such_incident(id))?;
+            if seen.insert((location.path.clone(), location.offset)) {
+                locations.push(location);
             }
         }
-        Ok(Selection { reader: self, places: places.into_iter(), unreadable: 0 })
+        Ok(Selection { reader: self, locations: locations.into_iter(), unreadable: 0 })
     }
 
     /// Every incident that matches, newest first, and not only a page of them.
     pub fn select(&self, query: &Query) -> Result<Selection<'_>> {
         let found = self.search(query, query.limit.unwrap_or(usize::MAX))?;
-        let places: Vec<_> = found.newest.into_values().rev().collect();
-        Ok(Selection { reader: self, places: places.into_iter(), unreadable: found.unreadable })
+        let locations: Vec<_> = found.newest.into_values().rev().collect();
+        Ok(Selection {
+            reader: self,
+            locations: locations.into_iter(),
+            unreadable: found.unreadable,
+        })
     }
 
-    /// The places of the newest `count` incidents that match, from one pass over the store.
+    /// The locations of the newest `count` incidents that match, from one pass over the store.
     fn search(&self, query: &Query, count: usize) -> Result<Found> {
         let matches = query.matcher();
         let mut newest = BTreeMap::new();
         let mut total = 0;
-        let unreadable = self.scan(|head, place| {
+        let unreadable = self.scan(|head, location| {
             if !matches(&head) {
                 return;
             }
             total += 1;
             let cursor = Cursor::of(&head);
             if query.after.as_ref().is_none_or(|after| cursor < *after) {
-                newest.insert(cursor, place);
+                newest.insert(cursor, location);
             }
             if newest.len() > count {
                 newest.pop_first();
@@ -193,13 +197,13 @@ impl Reader {
         let Found { newest, total, unreadable } = self.search(query, size + 1)?;
         let mut page = Page { total, unreadable, ..Page::default() };
         let (mut bytes, mut last) = (0, None);
-        for (index, (cursor, place)) in newest.into_iter().rev().enumerate() {
+        for (index, (cursor, location)) in newest.into_iter().rev().enumerate() {
             if index == size || bytes > LARGEST_PAGE_BYTES {
                 page.next = last;
                 break;
             }
-            (bytes, last) = (bytes + place.length, Some(cursor));
-            match self.load(&place)? {
+            (bytes, last) = (bytes + location.length, Some(cursor));
+            match self.load(&location)? {
                 Some(incident) => page.incidents.push(incident),
                 None => page.unreadable += 1,
             }
@@ -208,8 +212,8 @@ impl Reader {
     }
 
     /// Visits each incident's latest record, and returns how many lines could not be read.
-    fn scan(&self, mut visit: impl FnMut(Head, Place)) -> io::Result<u64> {
-        let mut open: HashMap<String, (Head, Place)> = HashMap::new();
+    fn scan(&self, mut visit: impl FnMut(Head, RecordLocation)) -> io::Result<u64> {
+        let mut open: HashMap<String, (Head, RecordLocation)> = HashMap::new();
         let (mut unreadable, mut buffer) = (0, Vec::new());
         // An incident only moves from the first lane to the second, which is listed after it has.
         for lane in [Severity::Slow, Severity::Lockup] {
@@ -235,11 +239,11 @@ impl Reader {
                                 head.state = State::Abandoned;
                             }
                             let (path, length, state) = (path.clone(), buffer.len(), head.state);
-                            let place = Place { path, offset, length, state };
-                            if has_more && open.len() < MOST_OPEN {
-                                open.insert(head.id.clone(), (head, place));
+                            let location = RecordLocation { path, offset, length, state };
+                            if has_more && open.len() < MAX_OPEN {
+                                open.insert(head.id.clone(), (head, location));
                             } else {
-                                visit(head, place);
+                                visit(head, location);
                             }
                         }
                         Some(Line::Moved(id)) => drop(open.remove(&id)),
@@ -249,17 +253,17 @@ impl Reader {
                 }
             }
         }
-        open.into_values().for_each(|(head, place)| visit(head, place));
+        open.into_values().for_each(|(head, location)| visit(head, location));
         Ok(unreadable)
     }
 
-    fn load(&self, place: &Place) -> Result<Option<Incident>> {
-        let mut line = vec![0; place.length];
-        let read = segment::open_to_read(&place.path)
-            .and_then(|file| file.read_exact_at(&mut line, place.offset));
+    fn load(&self, location: &RecordLocation) -> Result<Option<Incident>> {
+        let mut line = vec![0; location.length];
+        let read = segment::open_to_read(&location.path)
+            .and_then(|file| file.read_exact_at(&mut line, location.offset));
         let found = segment::unless_gone(read).map_err(|error| self.explain(&error))?;
         let incident = found.and_then(|()| line::decode(&line));
-        Ok(incident.map(|incident| Incident { state: place.state, ..incident }))
+        Ok(incident.map(|incident| Incident { state: location.state, ..incident }))
     }
 
     fn explain(&self, error: &io::Error) -> anyhow::Error {

@@ -15,7 +15,7 @@ use blazesym::symbolize::{Input, Symbolizer};
 use super::{log_unreadable, table_limit};
 
 /// Half the usual limit on descriptors.
-const MOST_FILES: usize = 512;
+const MAX_FILES: usize = 512;
 
 /// One line of `/proc/PID/maps`.
 #[derive(Debug, PartialEq, Eq)]
@@ -76,7 +76,7 @@ impl Mapping {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct CodeLocation {
     file: usize,
     offset: u64,
 }
@@ -90,10 +90,10 @@ pub struct Files {
 
 impl Files {
     /// `None` once there are too many files.
-    pub fn place(&mut self, pid: u32, mapping: &Mapping, address: u64) -> Option<Place> {
+    pub fn place(&mut self, pid: u32, mapping: &Mapping, address: u64) -> Option<CodeLocation> {
         let is_file = mapping.inode != 0;
         let key = (if is_file { &mapping.device } else { &mapping.path }.clone(), mapping.inode);
-        if !self.indexes.contains_key(&key) && self.files.len() < MOST_FILES {
+        if !self.indexes.contains_key(&key) && self.files.len() < MAX_FILES {
             let name = match mapping.path.trim_end_matches(" (deleted)").rsplit('/').next() {
                 None | Some("") => "generated code",
                 Some(name) => name.trim_matches(['[', ']']),
@@ -102,11 +102,14 @@ impl Files {
             self.files.push((format!("(in {name})"), is_file.then(|| mapping.open(pid)).flatten()));
         }
         let offset = if is_file { address - mapping.range.start + mapping.offset } else { 0 };
-        Some(Place { file: *self.indexes.get(&key)?, offset })
+        Some(CodeLocation { file: *self.indexes.get(&key)?, offset })
     }
 
     /// The function at each place, or else the name of its file.
-    pub fn functions(&self, places: impl Iterator<Item = Place>) -> HashMap<Place, String> {
+    pub fn functions(
+        &self,
+        places: impl Iterator<Item = CodeLocation>,
+    ) -> HashMap<CodeLocation, String> {
         let mut offsets = vec![Vec::new(); self.files.len()];
         places.for_each(|place| offsets[place.file].push(place.offset));
         let mut functions = HashMap::new();
@@ -131,7 +134,7 @@ impl Files {
                 let symbol = symbols.as_ref().and_then(|symbols| symbols.get(at)?.as_sym());
                 let function =
                     symbol.map_or_else(|| name.clone(), |symbol| symbol.name.to_string());
-                functions.insert(Place { file: index, offset }, function);
+                functions.insert(CodeLocation { file: index, offset }, function);
             }
         }
         functions

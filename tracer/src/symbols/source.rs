@@ -20,7 +20,7 @@ use crate::text::untrusted;
 
 /// A place in the source.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Place {
+pub struct SourceLine {
     pub function: String,
     pub file: String,
     /// 0 if it is not known.
@@ -64,7 +64,7 @@ impl Sources {
 
     /// For each frame, the functions inlined at that point, innermost first, and then the frame's
     /// own. It is empty for a frame without debug information.
-    pub fn stack(&mut self, incident: &Incident, stack: &Stack) -> Vec<Vec<Place>> {
+    pub fn stack(&mut self, incident: &Incident, stack: &Stack) -> Vec<Vec<SourceLine>> {
         let is_running = incident.kernel_release == kernel::release()
             && incident.started_at >= machine::booted_at();
         let frames = stack.frames.iter().enumerate().map(|(depth, frame)| {
@@ -92,7 +92,7 @@ impl Sources {
     }
 
     /// Static functions can share a name. No line is better than the line of the wrong one.
-    fn places(&self, path: &Path, symbol: &str, offset: u64) -> Option<Vec<Place>> {
+    fn places(&self, path: &Path, symbol: &str, offset: u64) -> Option<Vec<SourceLine>> {
         let table = inspect::source::Elf { debug_syms: false, ..inspect::source::Elf::new(path) };
         let namesakes = self.inspector.lookup(&table.into(), &[symbol]).ok()?.pop()?;
         let source = symbolize::source::Elf::new(path).into();
@@ -129,8 +129,8 @@ fn open(path: &Path, module: Option<&str>, is_running: bool) -> Result<Object> {
     })
 }
 
-fn place(function: &str, code: &CodeInfo) -> Place {
-    Place {
+fn place(function: &str, code: &CodeInfo) -> SourceLine {
+    SourceLine {
         function: untrusted::text(function.as_bytes()),
         file: untrusted::text(in_tree(&code.to_path()).as_os_str().as_encoded_bytes()),
         line: code.line.unwrap_or(0),

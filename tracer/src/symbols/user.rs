@@ -23,9 +23,9 @@ pub const CAPABILITIES: [Capability; 3] = [
     Capability::CAP_CHECKPOINT_RESTORE,
 ];
 
-const MOST_THREADS: usize = 8;
+const MAX_THREADS: usize = 8;
 /// So that one stuck process leaves room for the others.
-const MOST_PER_PROCESS: usize = 2;
+const MAX_PER_PROCESS: usize = 2;
 const LONGEST_NAME_BYTES: usize = 256;
 
 /// The names of a stack's frames, leaf first. The symbolizer lives for one call, so that it keeps
@@ -93,14 +93,14 @@ impl Resolver {
     /// Starts a look-up, unless too many are stuck already.
     pub fn start(&self, pid: u32, addresses: Vec<u64>) -> Option<Receiver<Vec<String>>> {
         let (sender, receiver) = crossbeam_channel::bounded(1);
-        let place = Place::take(&self.running, pid)?;
+        let permit = LookupPermit::take(&self.running, pid)?;
         let body = move || {
             let mut frames = resolve(pid, &addresses);
             // Code without frame pointers leaves a tail of words that are no return addresses.
             let known =
                 frames.iter().rposition(|frame| frame != UNRESOLVED).map_or(0, |depth| depth + 1);
             frames.truncate(known.max(1));
-            drop(place);
+            drop(permit);
             let _ = sender.send(frames);
         };
         std::thread::Builder::new()
@@ -111,24 +111,24 @@ impl Resolver {
     }
 }
 
-/// One of the places for a look-up, given back however its thread ends.
-struct Place {
+/// One of the permits for a look-up, given back however its thread ends.
+struct LookupPermit {
     running: Arc<Mutex<Vec<u32>>>,
     pid: u32,
 }
 
-impl Place {
+impl LookupPermit {
     fn take(running: &Arc<Mutex<Vec<u32>>>, pid: u32) -> Option<Self> {
         let mut pids = running.lock();
         let own = pids.iter().filter(|other| **other == pid).count();
-        (pids.len() < MOST_THREADS && own < MOST_PER_PROCESS).then(|| {
+        (pids.len() < MAX_THREADS && own < MAX_PER_PROCESS).then(|| {
             pids.push(pid);
             Self { running: running.clone(), pid }
         })
     }
 }
 
-impl Drop for Place {
+impl Drop for LookupPermit {
     fn drop(&mut self) {
         let mut pids = self.running.lock();
         if let Some(at) = pids.iter().position(|pid| *pid == self.pid) {
@@ -142,11 +142,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_stuck_process_leaves_places_for_the_others() {
+    fn one_stuck_process_leaves_permits_for_the_others() {
         let running = Arc::default();
-        let stuck: Vec<_> = (0..MOST_THREADS).filter_map(|_| Place::take(&running, 1)).collect();
-        assert!(stuck.len() == MOST_PER_PROCESS && Place::take(&running, 2).is_some());
+        let stuck: Vec<_> =
+            (0..MAX_THREADS).filter_map(|_| LookupPermit::take(&running, 1)).collect();
+        assert!(stuck.len() == MAX_PER_PROCESS && LookupPermit::take(&running, 2).is_some());
         drop(stuck);
-        assert!(Place::take(&running, 1).is_some());
+        assert!(LookupPermit::take(&running, 1).is_some());
     }
 }

@@ -10,7 +10,7 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 
 /// How long a message waits to be written before stderr counts as stuck.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
-const MOST_QUEUED: usize = 256;
+const MAX_QUEUED: usize = 256;
 
 /// Lines for the writing thread. It drops the sender beside each once that is written.
 static QUEUE: OnceLock<Sender<(String, Sender<()>)>> = OnceLock::new();
@@ -31,7 +31,7 @@ pub fn init(verbose: bool) {
 /// From here on, a reader of stderr that stops reading holds up neither a scrape nor shutdown.
 /// The thread that this starts has the caller's capabilities.
 pub fn write_in_background() {
-    let (queue, lines) = crossbeam_channel::bounded::<(String, Sender<()>)>(MOST_QUEUED);
+    let (queue, lines) = crossbeam_channel::bounded::<(String, Sender<()>)>(MAX_QUEUED);
     let drain = move || {
         for (line, _written) in lines {
             write(&line);

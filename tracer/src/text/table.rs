@@ -1,6 +1,6 @@
 //! Aligned columns of text, which give way when the terminal is narrow.
 
-use ratatui::text::Span;
+use textwrap::core::display_width as width;
 
 const GAP: &str = "  ";
 /// Text is cut no shorter than this.
@@ -41,13 +41,9 @@ impl Column {
 }
 
 pub struct Table {
-    columns: &'static [Column],
+    columns: Vec<Column>,
     /// The headings come first.
     rows: Vec<Vec<String>>,
-}
-
-fn width(text: &str) -> usize {
-    Span::raw(text).width()
 }
 
 impl Table {
@@ -55,8 +51,13 @@ impl Table {
         columns: &'static [Column; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> Self {
-        let headings = columns.map(|column| column.heading.to_owned());
-        Self { columns, rows: [headings].into_iter().chain(rows).map(Vec::from).collect() }
+        Self::of_rows(columns.to_vec(), rows.into_iter().map(Vec::from).collect())
+    }
+
+    /// Each row must have a cell for each column.
+    pub fn of_rows(columns: Vec<Column>, mut rows: Vec<Vec<String>>) -> Self {
+        rows.insert(0, columns.iter().map(|column| column.heading.to_owned()).collect());
+        Self { columns, rows }
     }
 
     /// The headings and then each row, made to fit in `room` where that is possible.

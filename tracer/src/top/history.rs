@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{HashSet, VecDeque};
 
-use crate::daemon::snapshot::{Counters, MOST_INCIDENTS, Snapshot};
+use crate::daemon::snapshot::{Counters, MAX_INCIDENTS, Snapshot};
 use crate::incident::{Incident, State};
 
 /// Long enough for the figures to hold still while they are read.
@@ -45,7 +45,7 @@ impl History {
             self.latest.recent.iter().chain(stored).filter(|each| seen.insert(&each.id)).collect();
         ended.sort_by_key(|incident| Reverse(incident.started_at));
         let open = self.latest.open.iter().filter(|incident| !seen.contains(&incident.id));
-        open.chain(ended.into_iter().take(MOST_INCIDENTS)).collect()
+        open.chain(ended.into_iter().take(MAX_INCIDENTS)).collect()
     }
 
     pub fn classes(&self) -> Gains {

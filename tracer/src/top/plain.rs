@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::history::History;
 use super::tables::{self, Order};
-use crate::daemon::snapshot::MOST_INCIDENTS;
+use crate::daemon::snapshot::MAX_INCIDENTS;
 use crate::web::client;
 
 /// The daemon reads the figures of processes a little less often than once a second.
@@ -17,7 +17,7 @@ pub fn plain(state_dir: &Path) -> Result<String> {
     let mut history = History::new(client::require_snapshot(state_dir)?);
     std::thread::sleep(MEASURING_TIME);
     history.add(client::require_snapshot(state_dir)?);
-    match client::incidents(state_dir, MOST_INCIDENTS) {
+    match client::incidents(state_dir, MAX_INCIDENTS) {
         Ok(stored) => history.stored = stored.unwrap_or_default(),
         Err(_) => log::warn!(
             "the store cannot be read, so older incidents are left out; `kspan incidents` gives the cause"

@@ -257,31 +257,18 @@ fn draw_report(frame: &mut Frame, area: Rect, incident: &Incident, scroll: usize
     for (number, line) in report.lines().enumerate() {
         let is_key = number == 0 || line.ends_with("<- culprit");
         let style = if is_key { Style::new().bold() } else { Style::new() };
-        let rows =
-            wrap(line, if number == 0 { 0 } else { REPORT_INDENT_COLUMNS }, area.width.into());
+        let rows = crate::text::wrap(
+            "",
+            line,
+            if number == 0 { 0 } else { REPORT_INDENT_COLUMNS },
+            area.width.into(),
+        );
         lines.extend(rows.into_iter().map(|row| Line::styled(row, style)));
     }
     let scroll = scroll.min((lines.len() + 1).saturating_sub(area.height.into()).min(lines.len()));
     let page = Paragraph::new(lines.split_off(scroll));
     frame.render_widget(page.block(panel(&format!("Incident {}", incident.id))), area);
     scroll
-}
-
-/// Breaks a line between words, and indents what goes on.
-fn wrap(line: &str, indent: usize, width: usize) -> Vec<String> {
-    let (mut rows, mut row) = (Vec::new(), String::new());
-    for word in line.split_inclusive(' ') {
-        let used = Span::raw(&row).width();
-        if used + Span::raw(word.trim_end()).width() > width
-            && used > indent
-            && !row.trim().is_empty()
-        {
-            rows.push(std::mem::replace(&mut row, " ".repeat(indent)));
-        }
-        row += word;
-    }
-    rows.push(row);
-    rows
 }
 
 #[cfg(test)]
@@ -319,11 +306,6 @@ mod tests {
                 );
             }
         }
-    }
-
-    #[test]
-    fn a_long_line_of_the_report_goes_on_under_its_text() {
-        assert_eq!(wrap("  next  one two three", 8, 15), ["  next  one two ", "        three"]);
     }
 
     #[test]

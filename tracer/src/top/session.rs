@@ -10,7 +10,7 @@ use tokio::sync::mpsc::{self, Sender};
 
 use super::history::History;
 use super::screen::Screen;
-use crate::daemon::snapshot::{MOST_INCIDENTS, Snapshot};
+use crate::daemon::snapshot::{MAX_INCIDENTS, Snapshot};
 use crate::incident::Incident;
 use crate::web::client;
 
@@ -100,7 +100,7 @@ fn follow(state_dir: &Path, news: &Sender<News>) {
             let (dir, news) = (state_dir.to_owned(), news.clone());
             // A stuck disk must not hold up the live figures.
             thread::spawn(move || {
-                let stored = client::incidents(&dir, MOST_INCIDENTS).ok()??;
+                let stored = client::incidents(&dir, MAX_INCIDENTS).ok()??;
                 news.blocking_send(News::Stored(stored)).ok()
             });
         }

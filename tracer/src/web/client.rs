@@ -18,20 +18,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 const LARGEST_RESPONSE_BYTES: u64 = 32 << 20;
 
 /// The error for a user who is not in the service's group.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("no permission to ask {0}; use sudo, or join the group that owns the folder")]
 pub struct Forbidden(String);
-
-impl std::fmt::Display for Forbidden {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(
-            out,
-            "no permission to ask {}; use sudo, or join the group that owns the folder",
-            self.0
-        )
-    }
-}
-
-impl std::error::Error for Forbidden {}
 
 /// `None` if no daemon is running.
 pub fn snapshot(state_dir: &Path) -> Result<Option<Snapshot>> {

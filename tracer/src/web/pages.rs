@@ -54,16 +54,9 @@ pub fn routes(status: Arc<Status>, state_dir: PathBuf) -> Router {
 }
 
 /// A request that cannot be met, through no fault of the daemon.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
 struct Refusal(StatusCode, String);
-
-impl std::fmt::Display for Refusal {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str(&self.1)
-    }
-}
-
-impl std::error::Error for Refusal {}
 
 #[derive(Template)]
 #[template(path = "failure.html")]
@@ -99,18 +92,14 @@ impl Site {
     /// The store has an open incident as it was when it was raised, and the watchdog as it is now.
     fn refresh(&self, stored: &mut Incident) {
         if stored.state == model::State::Open
-            && let Some(live) = self.live(&stored.id)
+            && let Some(live) = self.status.open_incident(&stored.id)
         {
             *stored = Incident { user_stack: std::mem::take(&mut stored.user_stack), ..live };
         }
     }
 
-    fn live(&self, id: &str) -> Option<Incident> {
-        self.status.open.lock().iter().find(|open| open.id == id).cloned()
-    }
-
     fn find(&self, store: &Reader, id: &str) -> Result<Incident> {
-        let mut incident = store.get(id)?.or_else(|| self.live(id)).ok_or_else(|| {
+        let mut incident = store.get(id)?.or_else(|| self.status.open_incident(id)).ok_or_else(|| {
             let reason = "no incident has this id; it may have aged out of the store, or been folded into a repeat";
             Refusal(StatusCode::NOT_FOUND, reason.into())
         })?;
@@ -124,7 +113,7 @@ impl Site {
         let mut page = store.list(&query)?;
         if query.after.is_none() {
             // The store may have failed to take one, or have it under an earlier culprit.
-            let mut open = self.status.open.lock().clone();
+            let mut open = self.status.open_incidents();
             query.retain(&mut open);
             open.retain(|each| page.incidents.iter().all(|other| other.id != each.id));
             page.total = page.total.max((page.incidents.len() + open.len()) as u64);

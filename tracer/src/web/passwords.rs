@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 
 /// Each step doubles the time, and this one takes seconds.
 const HIGHEST_COST: u32 = 16;
-const MOST_REMEMBERED: usize = 256;
+const MAX_REMEMBERED: usize = 256;
 
 /// Hashes by user name.
 pub type Users = BTreeMap<String, String>;
@@ -86,7 +86,7 @@ impl Verifier {
         let verify = move || {
             let right = bcrypt::verify(password, &hash).unwrap_or(false) && is_known;
             let alike = &mut remembered.lock()[usize::from(right)];
-            if alike.len() >= MOST_REMEMBERED {
+            if alike.len() >= MAX_REMEMBERED {
                 alike.clear();
             }
             alike.insert(attempt);

@@ -87,7 +87,7 @@ async fn ready(State(status): State<Arc<Status>>) -> (StatusCode, &'static str) 
 }
 
 async fn healthy(State(status): State<Arc<Status>>) -> (StatusCode, String) {
-    match status.heartbeats.needing_restart() {
+    match status.thread_needing_restart() {
         None => (StatusCode::OK, "kspan is healthy.\n".into()),
         Some(thread) => (
             StatusCode::SERVICE_UNAVAILABLE,

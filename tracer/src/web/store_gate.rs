@@ -10,10 +10,10 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-const MOST_READS: usize = 2;
+const MAX_READS: usize = 2;
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 /// For all the responses that clients have yet to take.
-const MOST_UNSENT_BYTES: usize = 16 << 20;
+const MAX_UNSENT_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
 pub struct Gate {
@@ -24,8 +24,8 @@ pub struct Gate {
 impl Default for Gate {
     fn default() -> Self {
         Self {
-            reads: Arc::new(Semaphore::new(MOST_READS)),
-            unsent_bytes: Arc::new(Semaphore::new(MOST_UNSENT_BYTES)),
+            reads: Arc::new(Semaphore::new(MAX_READS)),
+            unsent_bytes: Arc::new(Semaphore::new(MAX_UNSENT_BYTES)),
         }
     }
 }
@@ -49,7 +49,7 @@ pub async fn pass(State(gate): State<Gate>, request: Request, next: Next) -> Res
         let read = tokio::spawn(async move { (next.run(request).await, turn).0 });
         let (mut head, body) = read.await.ok()?.into_parts();
         let bytes = to_bytes(body, usize::MAX).await.ok()?;
-        let length = bytes.len().min(MOST_UNSENT_BYTES) as u32;
+        let length = bytes.len().min(MAX_UNSENT_BYTES) as u32;
         let _counted = gate.unsent_bytes.try_acquire_many_owned(length).ok()?;
         head.headers.entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
         Some(Response::from_parts(head, Body::from(Bytes::from_owner(Unsent { bytes, _counted }))))
@@ -87,12 +87,12 @@ mod tests {
         for _ in 0..10 {
             assert!(tokio::time::timeout(Duration::from_millis(1), ask()).await.is_err());
         }
-        assert_eq!(STARTED.load(Relaxed), MOST_READS);
+        assert_eq!(STARTED.load(Relaxed), MAX_READS);
     }
 
     #[tokio::test]
     async fn responses_that_are_not_taken_are_bounded() {
-        let ask = gated(get(async || vec![0u8; MOST_UNSENT_BYTES / 2]));
+        let ask = gated(get(async || vec![0u8; MAX_UNSENT_BYTES / 2]));
         let [first, second, third] = [ask().await, ask().await, ask().await];
         assert_eq!([&first, &second, &third].map(|each| each.status().as_u16()), [200, 200, 503]);
         drop(first);

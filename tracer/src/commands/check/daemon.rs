@@ -10,7 +10,7 @@ use crate::text::units::readable;
 use crate::web::client::{self, Forbidden};
 
 /// Any virtual machine has short gaps. Above this share of CPU time, stalls can hide in them.
-const MOST_GAP_PERCENT: f64 = 5.0;
+const MAX_GAP_PERCENT: f64 = 5.0;
 
 pub fn findings(state_dir: &Path) -> Vec<Finding> {
     let only = |degraded, detail| vec![Finding { subject: "daemon".into(), degraded, detail }];
@@ -27,7 +27,7 @@ fn of_running(snapshot: Snapshot, cpus: usize) -> Vec<Finding> {
     let age_ns = snapshot.now_ns.saturating_sub(snapshot.started_ns).max(1);
     let age = humantime::format_duration(Duration::from_secs(age_ns / 1_000_000_000));
     let percent = 100.0 * snapshot.sampler_gap_ns as f64 / (age_ns as f64 * cpus as f64);
-    let degraded = percent > MOST_GAP_PERCENT;
+    let degraded = percent > MAX_GAP_PERCENT;
     let gaps = match snapshot.sampler_gap_ns {
         0 => "none".to_owned(),
         ns => format!("the sampler could not run for {}, {percent:.2}% of CPU time", readable(ns)),

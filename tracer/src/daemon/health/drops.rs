@@ -2,7 +2,12 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use strum::{EnumCount, IntoEnumIterator};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::EnumCount, strum::EnumIter, strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum Dropped {
     /// The kernel skipped a hook that opens or closes spans.
     MissedRun,
@@ -20,24 +25,13 @@ pub enum Dropped {
 }
 
 impl Dropped {
-    const LABELS: [&str; 8] = [
-        "missed_run",
-        "missed_detail",
-        "missed_call",
-        "backlog",
-        "too_many_spans",
-        "output",
-        "journal",
-        "store",
-    ];
-
     pub fn label(self) -> &'static str {
-        Self::LABELS[self as usize]
+        self.into()
     }
 }
 
 #[derive(Default)]
-pub struct Drops([AtomicU64; Dropped::LABELS.len()]);
+pub struct Drops([AtomicU64; Dropped::COUNT]);
 
 impl Drops {
     pub fn add(&self, reason: Dropped, count: u64) {
@@ -54,6 +48,6 @@ impl Drops {
     }
 
     pub fn by_label(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        Dropped::LABELS.into_iter().zip(self.0.iter().map(|count| count.load(Relaxed)))
+        Dropped::iter().map(|reason| (reason.label(), self.get(reason)))
     }
 }

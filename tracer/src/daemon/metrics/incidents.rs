@@ -10,9 +10,9 @@ use super::Families;
 use crate::incident::{Incident, Severity, State, Trigger};
 use crate::text::units::seconds;
 
-const MOST_LAST_SERIES: usize = 50;
+const MAX_LAST_SERIES: usize = 50;
 /// With one `other` for each kind, this makes 200.
-const MOST_CULPRIT_SERIES: usize = 200 - Kind::COUNT;
+const MAX_CULPRIT_SERIES: usize = 200 - Kind::COUNT;
 /// A culprit that has been quiet this long gives its series to a new one that needs it.
 const CULPRIT_EXPIRY: Duration = Duration::from_secs(3600);
 /// An open incident's time goes to its culprit only from here on, when that has settled.
@@ -64,7 +64,7 @@ impl IncidentMetrics {
         if reached {
             *self.totals.entry((kind, severity, incident.trigger)).or_default() += 1;
             self.last.insert((kind, severity, incident.culprit_label().into()), now);
-            if self.last.len() > MOST_LAST_SERIES
+            if self.last.len() > MAX_LAST_SERIES
                 && let Some((oldest, _)) =
                     self.last.iter().min_by_key(|((_, severity, _), at)| (*severity, at.uptime))
             {
@@ -94,7 +94,7 @@ impl IncidentMetrics {
         let now = now.uptime;
         let key = (incident.kind, incident.name.clone(), incident.culprit_label().to_owned());
         let has_room = |culprits: &BTreeMap<_, _>| {
-            culprits.len() < MOST_CULPRIT_SERIES || culprits.contains_key(&key)
+            culprits.len() < MAX_CULPRIT_SERIES || culprits.contains_key(&key)
         };
         if !has_room(&self.culprits) {
             self.culprits.retain(|_, (_, at)| now.saturating_sub(*at) < CULPRIT_EXPIRY);

@@ -17,15 +17,19 @@ fn longer(a: ByKind, b: ByKind) -> ByKind {
 }
 
 impl Longest {
-    /// Adds what the CPUs have seen since the last call, and returns the longest in the window.
-    pub fn update(&mut self, now_ns: u64, seen_ns: ByKind) -> ByKind {
+    /// Adds what the CPUs have seen since the last call.
+    pub fn update(&mut self, now_ns: u64, seen_ns: ByKind) {
         let second = now_ns / 1_000_000_000;
         match self.0.back_mut() {
             Some((last, longest)) if *last >= second => *longest = longer(*longest, seen_ns),
             _ => self.0.push_back((second, seen_ns)),
         }
         self.0.retain(|(at, _)| at + WINDOW_SECONDS > second);
-        self.0.iter().map(|(_, longest)| *longest).fold(ByKind::default(), longer)
+    }
+
+    /// The longest in the window, and in `pending_ns`, which has yet to be added.
+    pub fn with(&self, pending_ns: ByKind) -> ByKind {
+        self.0.iter().map(|(_, longest)| *longest).fold(pending_ns, longer)
     }
 }
 
@@ -36,7 +40,10 @@ mod tests {
     #[test]
     fn a_value_outlasts_scrapes_and_leaves_after_a_minute() {
         let mut longest = Longest::default();
-        let mut at = |second: u64, ns| longest.update(second * 1_000_000_000, [ns; Kind::COUNT])[0];
+        let mut at = |second: u64, ns| {
+            longest.update(second * 1_000_000_000, [ns; Kind::COUNT]);
+            longest.with(ByKind::default())[0]
+        };
         assert_eq!(
             [at(1, 900), at(1, 0), at(30, 5), at(60, 0), at(61, 0), at(90, 0)],
             [900, 900, 900, 900, 5, 0]

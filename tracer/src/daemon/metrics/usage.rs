@@ -5,10 +5,10 @@ mod ranking;
 
 use tracer_common::{Context, Stats, Usage};
 
-pub use self::label::process as process_label;
 use self::ranking::Ranking;
 use super::Families;
 use crate::bpf::Features;
+use crate::text::instance;
 use crate::text::units::seconds;
 
 pub struct UsageMetrics {
@@ -39,7 +39,7 @@ impl UsageMetrics {
         if let Some(ranking) = &mut self.comms {
             ranking.add(
                 now_ns,
-                comms.into_iter().map(|(comm, gain)| (Some(label::process(&comm)), gain)),
+                comms.into_iter().map(|(comm, gain)| (Some(instance::strip(&comm)), gain)),
                 stats.other_comms,
             );
         }

@@ -276,12 +276,12 @@ fn a_flood_of_slow_spans_does_not_crowd_out_a_lockup() {
     let mut bench = Bench::syscall();
     let lockup = bench.run(20_000, Event::Sample).remove(0);
     bench.span.times = Times::default();
-    for started_ns in 1..3 * MOST_TRACKS as u64 {
+    for started_ns in 1..3 * MAX_TRACKS as u64 {
         (bench.span.key.started_ns, bench.span.times) = (started_ns, Times::default());
         bench.run(150, Event::Sample);
     }
     let abandoned = bench.assembler.abandon(&bench.host);
-    assert_eq!(abandoned.len(), MOST_TRACKS);
+    assert_eq!(abandoned.len(), MAX_TRACKS);
     assert!(
         abandoned
             .iter()

@@ -1,7 +1,7 @@
 //! A process that is preempted at page faults on large shared memory. Each process fills page
 //! tables of its own, so the faults never stop, and some come while it holds a user-space lock.
 
-use super::{Finding, Lettered, MOST_PROCESSES};
+use super::{Finding, Lettered, MAX_PROCESSES};
 use crate::profile::estimate::{Estimate, FEWEST_SAMPLES, figure};
 use crate::profile::side::Side;
 use crate::profile::{Tasks, Text, heaviest, page};
@@ -30,7 +30,7 @@ fn sufferers(side: &Side) -> impl Iterator<Item = (&Text, &Tasks)> {
     heaviest(&side.pooled.processes, Tasks::preempted_at_faults)
         .into_iter()
         .filter(suffers)
-        .take(MOST_PROCESSES)
+        .take(MAX_PROCESSES)
 }
 
 pub fn in_one(side: &Side) -> Vec<Finding> {

@@ -3,7 +3,7 @@
 
 use tracer_common::Context;
 
-use super::{Finding, Lettered, MOST_PROCESSES};
+use super::{Finding, Lettered, MAX_PROCESSES};
 use crate::profile::side::Side;
 use crate::profile::{Tasks, Text, heaviest};
 
@@ -55,6 +55,6 @@ pub fn between((letter, side): Lettered, (base_letter, base): Lettered) -> Vec<F
     heaviest(&base.pooled.processes, in_kernel)
         .into_iter()
         .filter_map(finding)
-        .take(MOST_PROCESSES)
+        .take(MAX_PROCESSES)
         .collect()
 }

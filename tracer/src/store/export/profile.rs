@@ -3,7 +3,7 @@
 use tracer_common::Kind;
 
 use crate::incident::Incident;
-use crate::symbols::source::{Place, Sources};
+use crate::symbols::source::{SourceLine, Sources};
 
 /// The leaf under which time without a stack is shown.
 const NOT_SAMPLED: &str = "[not sampled]";
@@ -15,11 +15,11 @@ pub struct Frame {
     pub file: String,
     pub line: u32,
     /// What was inlined at this point, innermost first.
-    pub inlined: Vec<Place>,
+    pub inlined: Vec<SourceLine>,
 }
 
 impl Frame {
-    fn new(function: &str, mut places: Vec<Place>) -> Self {
+    fn new(function: &str, mut places: Vec<SourceLine>) -> Self {
         let (file, line) = places.pop().map(|own| (own.file, own.line)).unwrap_or_default();
         Self { function: function.into(), file, line, inlined: places }
     }

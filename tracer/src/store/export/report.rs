@@ -11,13 +11,13 @@ use super::Recurrence;
 use crate::incident::{Incident, Stack, State, Trigger, text};
 use crate::kernel::machine::Machine;
 use crate::store::Reader;
-use crate::symbols::source::{Place, Sources};
+use crate::symbols::source::{SourceLine, Sources};
 use crate::text::units::{readable, utc};
 
 /// What mailing lists ask for. Frames are never wrapped.
 const COLUMNS: usize = 72;
-const MOST_STACKS: usize = 5;
-const MOST_FUNCTIONS: usize = 12;
+const MAX_STACKS: usize = 5;
+const MAX_FUNCTIONS: usize = 12;
 
 pub struct Report<'a> {
     incident: &'a Incident,
@@ -30,7 +30,7 @@ pub struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub fn new(incident: &'a Incident, store: &Reader, sources: &mut Sources) -> Result<Self> {
-        let shown = || incident.stacks.iter().take(MOST_STACKS);
+        let shown = || incident.stacks.iter().take(MAX_STACKS);
         let places: Vec<_> = shown().map(|stack| sources.stack(incident, stack)).collect();
         Ok(Self {
             incident,
@@ -179,13 +179,13 @@ fn busiest_functions(incident: &Incident) -> Vec<(&str, u64)> {
     let all = incident.samples();
     let mut busiest: Vec<_> = samples.into_iter().filter(|(_, count)| *count < all).collect();
     busiest.sort_by_key(|(_, count)| Reverse(*count));
-    busiest.truncate(MOST_FUNCTIONS);
+    busiest.truncate(MAX_FUNCTIONS);
     busiest
 }
 
 /// The frames as the kernel prints them, each below the functions that are inlined in it.
-pub fn stack_lines(stack: &Stack, places: &[Vec<Place>]) -> Vec<String> {
-    let at = |place: &Place| match place.line {
+pub fn stack_lines(stack: &Stack, places: &[Vec<SourceLine>]) -> Vec<String> {
+    let at = |place: &SourceLine| match place.line {
         0 => format!(" ({})", place.file),
         line => format!(" ({}:{line})", place.file),
     };
@@ -210,19 +210,7 @@ fn row(out: &mut Formatter, label: &str, value: impl Display) -> fmt::Result {
 
 /// Lines after the first are indented as far as `lead` is long.
 fn wrap(out: &mut Formatter, lead: &str, text: &str) -> fmt::Result {
-    let mut line = lead.to_owned();
-    for word in text.split_whitespace() {
-        if line.len() > lead.len() {
-            if line.chars().count() + 1 + word.chars().count() > COLUMNS {
-                writeln!(out, "{line}")?;
-                line = " ".repeat(lead.len());
-            } else {
-                line.push(' ');
-            }
-        }
-        line += word;
-    }
-    writeln!(out, "{line}")
+    writeln!(out, "{}", crate::text::wrap(lead, text, lead.len(), COLUMNS).join("\n"))
 }
 
 #[cfg(test)]
@@ -233,8 +221,11 @@ mod tests {
 
     #[test]
     fn inlined_functions_stand_above_their_frame() {
-        let place =
-            |function: &str, line| Place { function: function.into(), file: "a.c".into(), line };
+        let place = |function: &str, line| SourceLine {
+            function: function.into(),
+            file: "a.c".into(),
+            line,
+        };
         let frames = vec!["spin [stall]".into(), "[unresolved]".into()];
         let stack = Stack { samples: 1, frames, offsets: vec![26, 0] };
         assert_eq!(

@@ -1,22 +1,4 @@
-//! Labels that stay the same across instances and hosts.
-
-/// A process name without its instance number: `vhost-812` is `vhost`, but `python3` stays.
-pub fn process(comm: &str) -> String {
-    const NUMBERED_THREADS: [&str; 3] = ["kswapd", "kcompactd", "kdamond"];
-    let is_separator = |c| matches!(c, '-' | '_' | '/' | ':' | ' ' | '#');
-    let mut name = comm;
-    loop {
-        let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
-        let shorter = stem.trim_end_matches(is_separator);
-        if NUMBERED_THREADS.contains(&stem) {
-            return stem.to_owned();
-        }
-        if stem == name || shorter == stem || shorter.is_empty() {
-            return if name.is_empty() { "unnamed" } else { name }.to_owned();
-        }
-        name = shorter;
-    }
-}
+//! Labels for cgroups that stay the same across instances and hosts.
 
 /// The container, pod or systemd unit that a cgroup belongs to, or else its path.
 pub fn cgroup(path: &str) -> String {
@@ -63,21 +45,6 @@ fn folded_unit(unit: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn instance_numbers_are_folded_and_versions_are_kept() {
-        for (comm, label) in [
-            ("kworker/3:1", "kworker"),
-            ("vhost-812", "vhost"),
-            ("kswapd1", "kswapd"),
-            ("python3", "python3"),
-            ("php-fpm8.2", "php-fpm8.2"),
-            ("-1", "-1"),
-            ("", "unnamed"),
-        ] {
-            assert_eq!(process(comm), label);
-        }
-    }
 
     #[test]
     fn cgroups_go_by_their_unit_container_or_pod() {

@@ -8,8 +8,8 @@ use std::collections::HashMap;
 
 use tracer_common::Usage;
 
-const PLACES: usize = 32;
-const MOST_CANDIDATES: usize = 512;
+const TABLE_ENTRIES: usize = 32;
+const MAX_CANDIDATES: usize = 512;
 const OTHER: &str = "other";
 /// Past weight counts for half after this long.
 const HALF_LIFE_NS: f64 = 60e9;
@@ -68,9 +68,9 @@ impl Ranking {
         let claim = |entry: &Entry| entry.weight * if entry.has_place { TAKEOVER } else { 1.0 };
         let mut ranked: Vec<_> = self.entries.drain().collect();
         ranked.sort_by(|(_, a), (_, b)| claim(b).total_cmp(&claim(a)));
-        ranked.truncate(MOST_CANDIDATES);
+        ranked.truncate(MAX_CANDIDATES);
         for (rank, (_, entry)) in ranked.iter_mut().enumerate() {
-            entry.has_place = rank < PLACES;
+            entry.has_place = rank < TABLE_ENTRIES;
         }
         self.entries.extend(ranked);
     }
@@ -115,7 +115,7 @@ mod tests {
                 .into_iter()
                 .map(|(name, usage)| (name.to_owned(), usage.waits))
                 .collect();
-            assert_eq!(rows.len(), PLACES + 1);
+            assert_eq!(rows.len(), TABLE_ENTRIES + 1);
             assert!(
                 rows.iter()
                     .all(|(name, waits)| before.get(name).is_none_or(|before| waits >= before))
@@ -123,7 +123,7 @@ mod tests {
             before = rows;
         }
         assert_eq!(before["late"], 90 * 50);
-        assert!(ranking.entries.len() <= MOST_CANDIDATES);
+        assert!(ranking.entries.len() <= MAX_CANDIDATES);
     }
 
     #[test]
@@ -133,7 +133,7 @@ mod tests {
             Some(ranking.rows().iter().find(|(name, _)| *name == "job")?.1.waits)
         };
         ranking.add(SECOND, [waited("job", 1000)].into_iter(), Usage::default());
-        let rivals = (0..PLACES).map(|number| waited(&format!("rival{number}"), 2100));
+        let rivals = (0..TABLE_ENTRIES).map(|number| waited(&format!("rival{number}"), 2100));
         ranking.add(2 * SECOND, rivals, Usage::default());
         assert_eq!(own(&ranking), None);
         ranking.add(600 * SECOND, [waited("job", 100)].into_iter(), Usage::default());

@@ -11,7 +11,7 @@ const PF_IO_WORKER: u32 = 0x10;
 const PF_USER_WORKER: u32 = 0x4000;
 const PF_KTHREAD: u32 = 0x20_0000;
 
-pub struct Traits {
+pub struct KernelFeatures {
     pub layout: Layout,
     /// Whether a task can be preempted inside a BTF syscall hook, which drops other tasks' events.
     pub preemptible_syscall_hooks: bool,
@@ -26,7 +26,7 @@ pub struct Traits {
     pub cgroup_controller: Option<&'static str>,
 }
 
-impl Traits {
+impl KernelFeatures {
     pub fn read() -> Result<Self> {
         let data = std::fs::read(btf::PATH).map_err(|error| {
             let message = format!(
@@ -107,6 +107,7 @@ impl Traits {
             layout.regs_result = need("pt_regs.ax")?;
             layout.regs_ip = need("pt_regs.ip")?;
             layout.regs_general = 15;
+            layout.syscall_number_is_long = 1;
             layout.entry_below_regs = u32::from(!uses_fred());
         } else if cfg!(target_arch = "aarch64") {
             const TIF_32BIT: u32 = 1 << 22;
@@ -119,6 +120,7 @@ impl Traits {
             layout.regs_original_result = need("pt_regs.orig_x0")?;
             layout.regs_ip = need("pt_regs.pc")?;
             layout.regs_general = 31;
+            layout.result_replaces_argument = 1;
             layout.task_preempt_count = need("task_struct.thread_info.preempt.count")?;
         } else {
             bail!(

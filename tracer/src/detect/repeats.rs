@@ -11,7 +11,7 @@ const WINDOW_NS: u64 = 60_000_000_000;
 const EACH_IN_FULL: u32 = 3;
 const ALL_IN_FULL: u32 = 60;
 /// Further culprits share one count.
-const MOST_GROUPS: usize = 60;
+const MAX_GROUPS: usize = 60;
 /// An incident that is still open after this long may never end, so it is written after all.
 const LONGEST_HOLD_NS: u64 = 10_000_000_000;
 const RELEASE_GAP_NS: u64 = 1_000_000_000;
@@ -28,7 +28,7 @@ struct Group {
 
 /// Only `slow` incidents are folded. A lockup takes seconds of a CPU, which bounds their rate.
 #[derive(Default)]
-pub struct Folder {
+pub struct RepeatLimiter {
     window_started_ns: u64,
     written: u32,
     groups: HashMap<Option<Likeness>, Group>,
@@ -38,7 +38,7 @@ pub struct Folder {
     next_release_ns: u64,
 }
 
-impl Folder {
+impl RepeatLimiter {
     /// Whether to write this record. One that is held back is counted when it closes.
     pub fn admit(&mut self, incident: &Incident, now_ns: u64) -> bool {
         let was_held = self.held.remove(&incident.id).is_some();
@@ -53,7 +53,7 @@ impl Folder {
                 incident.name.clone(),
                 incident.culprit.clone(),
             ));
-            let has_room = self.groups.len() < MOST_GROUPS || self.groups.contains_key(&likeness);
+            let has_room = self.groups.len() < MAX_GROUPS || self.groups.contains_key(&likeness);
             let group = self.groups.entry(likeness.filter(|_| has_room)).or_default();
             show =
                 !was_held && has_room && group.written < EACH_IN_FULL && self.written < ALL_IN_FULL;
@@ -122,31 +122,31 @@ mod tests {
 
     #[test]
     fn repeats_become_their_longest_with_a_count() {
-        let mut folder = Folder::default();
+        let mut limiter = RepeatLimiter::default();
         let mut written = Vec::new();
         for number in 0..100 {
             for state in [State::Open, State::Closed] {
-                written.extend(folder.admit(&numbered(number, state), 5).then_some(number));
+                written.extend(limiter.admit(&numbered(number, state), 5).then_some(number));
             }
         }
         assert_eq!(written, [0, 0, 1, 1, 2, 2]);
-        assert!(folder.flush(WINDOW_NS).is_empty());
+        assert!(limiter.flush(WINDOW_NS).is_empty());
         assert_eq!(
-            folder.flush(5 + WINDOW_NS),
+            limiter.flush(5 + WINDOW_NS),
             [Incident { repeats: 96, ..numbered(50, State::Closed) }]
         );
-        assert!(folder.admit(&numbered(100, State::Closed), 6 + WINDOW_NS));
+        assert!(limiter.admit(&numbered(100, State::Closed), 6 + WINDOW_NS));
     }
 
     #[test]
     fn endless_culprits_are_bounded_and_all_counted() {
-        let mut folder = Folder::default();
+        let mut limiter = RepeatLimiter::default();
         let varied = |number| Incident {
             culprit: Some(format!("f{number}")),
             ..numbered(number, State::Closed)
         };
-        let written = (0..1000).filter(|&number| folder.admit(&varied(number), 0)).count() as u64;
-        let summaries = folder.flush(u64::MAX);
+        let written = (0..1000).filter(|&number| limiter.admit(&varied(number), 0)).count() as u64;
+        let summaries = limiter.flush(u64::MAX);
         assert!(written as usize + summaries.len() <= 121);
         assert_eq!(
             written + summaries.iter().map(|incident| 1 + incident.repeats).sum::<u64>(),
@@ -156,26 +156,27 @@ mod tests {
 
     #[test]
     fn a_held_incident_that_stays_open_is_written_and_then_so_is_its_end() {
-        let mut folder = Folder::default();
-        (0..4).for_each(|number| _ = folder.admit(&numbered(number, State::Open), 0));
-        assert_eq!(folder.release(LONGEST_HOLD_NS / 2), None);
-        assert_eq!(folder.release(LONGEST_HOLD_NS), Some(numbered(3, State::Open)));
-        assert!(folder.admit(&numbered(3, State::Closed), LONGEST_HOLD_NS));
-        assert!(folder.flush(u64::MAX).is_empty());
+        let mut limiter = RepeatLimiter::default();
+        (0..4).for_each(|number| _ = limiter.admit(&numbered(number, State::Open), 0));
+        assert_eq!(limiter.release(LONGEST_HOLD_NS / 2), None);
+        assert_eq!(limiter.release(LONGEST_HOLD_NS), Some(numbered(3, State::Open)));
+        assert!(limiter.admit(&numbered(3, State::Closed), LONGEST_HOLD_NS));
+        assert!(limiter.flush(u64::MAX).is_empty());
     }
 
     #[test]
     fn a_held_incident_is_written_when_it_becomes_a_lockup() {
-        let mut folder = Folder::default();
+        let mut limiter = RepeatLimiter::default();
         let admitted: Vec<_> =
-            (0..4).map(|number| folder.admit(&numbered(number, State::Open), 0)).collect();
+            (0..4).map(|number| limiter.admit(&numbered(number, State::Open), 0)).collect();
         assert_eq!(admitted, [true, true, true, false]);
         assert!(
-            folder.admit(&Incident { severity: Severity::Lockup, ..numbered(3, State::Open) }, 0)
+            limiter.admit(&Incident { severity: Severity::Lockup, ..numbered(3, State::Open) }, 0)
         );
         assert!(
-            folder.admit(&Incident { severity: Severity::Lockup, ..numbered(3, State::Closed) }, 0)
+            limiter
+                .admit(&Incident { severity: Severity::Lockup, ..numbered(3, State::Closed) }, 0)
         );
-        assert!(folder.flush(u64::MAX).is_empty());
+        assert!(limiter.flush(u64::MAX).is_empty());
     }
 }

@@ -1,0 +1,83 @@
+//! What the body of every hook runs in: this CPU's slot, and the real [`Machine`].
+
+use core::ffi::c_void;
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_ktime_get_ns};
+use tracer_common::{Cpu, Event, Machine, Settings, Span, Stats};
+
+use crate::task::Task;
+use crate::{maps, record};
+
+pub struct Kernel {
+    context: *mut c_void,
+    cpu: u32,
+    pub settings: &'static Settings,
+}
+
+/// Runs a hook's body on this CPU's slot.
+#[inline(always)]
+pub fn on_this_cpu(context: &impl EbpfContext, body: impl FnOnce(&mut Cpu, &Kernel)) {
+    let number = maps::cpu_number();
+    if let Some(cpu) = maps::cpu(number)
+        && let Some(settings) = maps::settings()
+    {
+        // SAFETY: map values outlive the program. Programs that nest on one slot keep out of each
+        // other's way by the table of phases in `tracer_common::span`, and each setting is one word.
+        let (cpu, settings) = unsafe { (&mut *cpu, &*settings) };
+        body(cpu, &Kernel { context: context.as_ptr(), cpu: number, settings });
+    }
+}
+
+/// Runs a hook's body on this CPU's slot, with no other task's spans in it.
+#[inline(always)]
+pub fn on_this_task(context: &impl EbpfContext, body: impl FnOnce(&mut Cpu, &Kernel)) {
+    on_this_cpu(context, |cpu, kernel| {
+        if cpu.missed_a_switch(kernel) {
+            cpu.evict(kernel);
+        }
+        body(cpu, kernel);
+    });
+}
+
+/// What a classic tracepoint program returns so that other users of the event still get it.
+pub const PASS_ON: u32 = 1;
+
+impl Machine for Kernel {
+    #[inline(always)]
+    fn now_ns(&self) -> u64 {
+        // SAFETY: the helper has no preconditions.
+        unsafe { bpf_ktime_get_ns() }
+    }
+
+    #[inline(always)]
+    fn cpu(&self) -> u32 {
+        self.cpu
+    }
+
+    #[inline(always)]
+    fn task(&self) -> u64 {
+        // SAFETY: the helper has no preconditions.
+        unsafe { bpf_get_current_task() }
+    }
+
+    #[inline(always)]
+    fn threshold_ns(&self) -> u64 {
+        self.settings.threshold_ns
+    }
+
+    #[inline(always)]
+    fn limit_ns(&self) -> u64 {
+        self.settings.limit_ns
+    }
+
+    #[inline(always)]
+    fn steal_ns(&self) -> u64 {
+        Task::current().cpu_steal_ns()
+    }
+
+    #[inline(always)]
+    fn emit(&self, event: Event, span: &Span, stats: &mut Stats) {
+        record::emit(self.context, event, span, stats);
+    }
+}

@@ -1,0 +1,65 @@
+//! Reading kernel memory at the offsets that the loader found in BTF. Everything else builds on this.
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
+use aya_ebpf::{EbpfContext, Global};
+use tracer_common::Layout;
+
+// SAFETY: a `Layout` is all integers.
+#[unsafe(no_mangle)]
+pub static LAYOUT: Global<Layout> = Global::new(unsafe { core::mem::zeroed() });
+
+/// One field of [`LAYOUT`].
+macro_rules! layout {
+    ($field:ident) => {
+        $crate::memory::layout_word(core::mem::offset_of!(tracer_common::Layout, $field))
+    };
+}
+pub(crate) use layout;
+
+#[inline(always)]
+pub fn layout_word(offset: usize) -> u32 {
+    // SAFETY: the offset is that of a field. The read is volatile because the loader writes it.
+    unsafe { (&raw const LAYOUT).byte_add(offset).cast::<u32>().read_volatile() }
+}
+
+/// A pointer whose type the verifier knows. It checks every load, and a fault reads as zero.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Object(*mut u8);
+
+impl Object {
+    #[inline(always)]
+    pub fn new<T>(pointer: *mut T) -> Self {
+        Self(pointer.cast())
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(self) -> *mut u8 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn field<T: Copy>(self, offset: u32) -> T {
+        // SAFETY: the program loads only if the kernel's type has such a field there.
+        unsafe { self.0.add(offset as usize).cast::<T>().read_volatile() }
+    }
+}
+
+/// A word behind a pointer that the verifier knows no type for; 0 if it cannot be read.
+#[inline(always)]
+pub fn read_word(address: u64) -> u64 {
+    let mut word = 0u64;
+    // SAFETY: the helper checks the address, and the destination has the size given.
+    unsafe { bpf_probe_read_kernel((&raw mut word).cast(), 8, address as *const c_void) };
+    word
+}
+
+/// Word `index` of a program's context: an argument, or for a classic tracepoint a field.
+#[inline(always)]
+pub fn argument<T: Copy>(context: &impl EbpfContext, index: usize) -> T {
+    const { assert!(size_of::<T>() == 8) };
+    // SAFETY: the verifier checks the index against the tracepoint.
+    unsafe { context.as_ptr().cast::<T>().add(index).read_volatile() }
+}
