@@ -56,7 +56,8 @@ pub fn run() -> Result<ExitCode> {
         live && !closed.stacks.is_empty(),
         "the syscall was not sampled while it ran; run `kspan check`"
     );
-    let Incident { kernel_ns, interrupted_ns, .. } = **closed;
+    // The call may have slept, so only its total compares with the clock.
+    let Incident { total_kernel_ns: kernel_ns, interrupted_ns, .. } = **closed;
     // Whether a thread's CPU clock counts interrupts depends on how the kernel was built.
     let agrees = cpu_ns > kernel_ns / 4 * 3 && cpu_ns < (kernel_ns + interrupted_ns) / 4 * 5;
     let (measured, clock) = (readable(kernel_ns), readable(cpu_ns));
