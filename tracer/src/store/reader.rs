@@ -225,8 +225,13 @@ impl Reader {
                 let path: Rc<Path> = segment.path.as_path().into();
                 let mut source = BufReader::with_capacity(64 << 10, file);
                 let mut offset = 0;
+                let start = source.fill_buf()?;
+                // The daemon has only just made it. A second read could take the header for a record.
+                if start.is_empty() {
+                    continue;
+                }
                 // The flipped bit may be in the header's newline, so the header is skipped by its length.
-                if matches!(Header::parse(source.fill_buf()?), Header::Known | Header::Flipped) {
+                if matches!(Header::parse(start), Header::Known | Header::Flipped) {
                     source.consume(segment::header().len());
                     offset = segment::header().len() as u64;
                 }
