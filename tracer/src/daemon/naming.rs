@@ -31,7 +31,7 @@ const LAST_VECTOR: u64 = 0xff;
 
 pub enum Request {
     /// Answer with a table that is right for the modules that are loaded now.
-    Look { has_unknown_address: bool },
+    Look { may_have_new_code: bool },
     /// kspan has loaded programs of its own, whose frames it must be able to recognise.
     ExpectNewPrograms,
 }
@@ -61,8 +61,8 @@ impl Loader {
         let mut next_bpf_read = Instant::now();
         loop {
             status.heartbeats.beat(Thread::Symbols);
-            let has_unknown_address = match requests.recv_timeout(Duration::from_secs(2)) {
-                Ok(Request::Look { has_unknown_address }) => has_unknown_address,
+            let may_have_new_code = match requests.recv_timeout(Duration::from_secs(2)) {
+                Ok(Request::Look { may_have_new_code }) => may_have_new_code,
                 Ok(Request::ExpectNewPrograms) => {
                     next_bpf_read = Instant::now();
                     continue;
@@ -71,8 +71,7 @@ impl Loader {
                 Err(RecvTimeoutError::Disconnected) => return,
             };
             let modules = loaded_modules();
-            if modules != known_modules || (has_unknown_address && Instant::now() >= next_bpf_read)
-            {
+            if modules != known_modules || (may_have_new_code && Instant::now() >= next_bpf_read) {
                 known_modules = modules;
                 let _ = answers.send(Answer::Reading);
                 next_bpf_read = Instant::now() + BPF_READ_INTERVAL;
@@ -117,7 +116,7 @@ impl Naming {
     pub fn admit(&mut self, record: Box<Record>, now: Instant) -> Option<Box<Record>> {
         let is_stale = now > self.looked_at + TRUSTED_FOR;
         let has_loaded_code = self.loaded_code(&record).next().is_some();
-        let needs_look = (has_loaded_code && is_stale) || self.has_unknown_address(&record);
+        let needs_look = (has_loaded_code && is_stale) || self.may_have_new_code(&record);
         // A span's records must stay in order.
         let follows_held =
             self.held.iter().any(|(_, held)| held.span.started_ns == record.span.started_ns);
@@ -168,15 +167,16 @@ impl Naming {
     fn ask(&mut self, now: Instant) {
         if self.asked_at.is_none() {
             self.asked_at = Some(now);
-            let has_unknown_address =
-                self.held.iter().any(|(_, held)| self.has_unknown_address(held));
+            let may_have_new_code = self.held.iter().any(|(_, held)| self.may_have_new_code(held));
             // The loader runs for as long as this sender exists.
-            let _ = self.requests.send(Request::Look { has_unknown_address });
+            let _ = self.requests.send(Request::Look { may_have_new_code });
         }
     }
 
-    fn has_unknown_address(&self, record: &Record) -> bool {
-        self.loaded_code(record).any(|address| self.symbols.table().function_at(address).is_none())
+    /// The table has no sizes, so a new BPF program or trampoline seems to be part of the one before it.
+    fn may_have_new_code(&self, record: &Record) -> bool {
+        let mut functions = self.loaded_code(record).map(|at| self.symbols.table().function_at(at));
+        functions.any(|function| function.is_none_or(|(name, _)| name.ends_with(" [bpf]")))
     }
 
     /// The record's addresses that lie outside the kernel's own code.
