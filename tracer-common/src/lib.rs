@@ -29,6 +29,6 @@ pub use record::{CgroupPath, Comm, Event, KERNEL_FRAMES, Record, USER_FRAMES, be
 pub use sampler::{Sample, SamplerClock};
 pub use sched::{Departure, Resched, Saved, Waited, flags_before_request};
 pub use settings::{AddressRange, Layout, Settings};
-pub use span::{NAME_INTERRUPT, NAME_SIGNAL, Origin, Span, Stretch, Times};
+pub use span::{NAME_EXIT_GROUP, NAME_INTERRUPT, NAME_SIGNAL, Origin, Span, Stretch, Times};
 pub use stats::{Stats, Usage, rough_cost_ns};
 pub use watch::{Calls, Overrun, WATCH_PLACEHOLDER, WATCHES, Watch, Watched};

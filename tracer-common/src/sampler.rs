@@ -127,8 +127,8 @@ impl Accounts<'_> {
         } else {
             0
         };
-        // Samples alone cannot tell one syscall from many alike, so the daemon has the last word.
-        if !span.needs_exit_hook() {
+        // Samples alone cannot tell one entry from many alike, so the daemon has the last word.
+        if !span.needs_exit_hook() && span.origin.kind != Kind::Fault {
             self.note_length(span.origin.kind, span.times.current.kernel_ns);
         }
         if span.times.total.kernel_ns >= machine.threshold_ns() {

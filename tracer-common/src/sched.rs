@@ -51,6 +51,8 @@ pub struct Saved {
     pub faults_known: bool,
     /// Whether `last_wait_ns` is still to be counted under the task's name.
     pub wait_pending: bool,
+    /// Whether the task descends from the command of `--command-only`.
+    pub is_of_command: bool,
     runnable_ns: u64,
     pub last_wait_ns: u64,
     /// The task's page faults that have been counted under its name.

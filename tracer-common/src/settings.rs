@@ -13,6 +13,8 @@ pub struct Layout {
     pub task_min_flt: u32,
     pub task_maj_flt: u32,
     pub task_thread_flags: u32,
+    pub task_signal: u32,
+    pub signal_exit_code: u32,
     pub task_mm: u32,
     pub mm_start_code: u32,
     pub mm_start_stack: u32,
@@ -60,6 +62,11 @@ pub struct Layout {
     pub node_parent: u32,
     pub node_name: u32,
     pub node_id: u32,
+
+    /// With `--command-only`, kspan's pid and the pid namespace that it is from. Otherwise 0.
+    pub own_pid: u32,
+    pub own_namespace_device: u32,
+    pub own_namespace_inode: u32,
 
     // Switches: 0 or 1.
     /// Whether `pt_regs` keeps the syscall's number in a long, as on x86, and not in an int.

@@ -7,6 +7,8 @@ use crate::{Kind, SamplerClock};
 pub const NAME_SIGNAL: u64 = u64::MAX;
 /// The name of a `return` span that follows an interrupt of user code.
 pub const NAME_INTERRUPT: u64 = u64::MAX - 1;
+/// The name of a `return` span in which a thread dies because another has ended the process.
+pub const NAME_EXIT_GROUP: u64 = u64::MAX - 2;
 
 /// A hook can be interrupted or preempted between any two stores. It marks the span first, and
 /// whatever cuts in leaves a marked span's accounts alone. The phase says who may write what:

@@ -13,6 +13,7 @@
 )]
 
 mod cgroup;
+mod command;
 mod hardirq;
 mod hook;
 mod kvm;

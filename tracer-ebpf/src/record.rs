@@ -10,7 +10,7 @@ use aya_ebpf::maps::RingBuf;
 use tracer_common::{Event, Loss, Record, Span, Stats, copy_words};
 
 use crate::task::Task;
-use crate::{cgroup, maps};
+use crate::{cgroup, command, maps};
 
 /// Sized by the loader.
 #[map]
@@ -78,6 +78,9 @@ pub fn emit_with(
     stats: &mut Stats,
     describe: impl FnOnce(&mut Span),
 ) {
+    if !command::wants_current() {
+        return;
+    }
     let entry = if !urgent && is_crowded() { None } else { RECORDS.reserve::<Record>(0) };
     let Some(mut entry) = entry else {
         stats.lose(Loss::RingFull);

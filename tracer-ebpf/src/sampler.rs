@@ -6,7 +6,9 @@ use aya_ebpf::helpers::generated::bpf_get_stack;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::warn;
-use tracer_common::{Class, Cpu, Kind, Loss, NAME_INTERRUPT, NAME_SIGNAL, Origin, Sample};
+use tracer_common::{
+    Class, Cpu, Kind, Loss, NAME_EXIT_GROUP, NAME_INTERRUPT, NAME_SIGNAL, Origin, Sample,
+};
 
 use crate::hook::{Kernel, on_this_task};
 use crate::memory::{layout, read_word};
@@ -41,7 +43,10 @@ fn is_throttled(context: &PerfEventContext) -> bool {
 fn user_origin(context: &impl EbpfContext, cpu: &mut Cpu, kernel: &Kernel, task: Task) -> Origin {
     let registers = task.user_registers();
     let mut origin = match registers.syscall() {
-        _ if task.is_being_killed() => Origin::new(Kind::Return, NAME_SIGNAL),
+        _ if task.is_being_killed() => {
+            let name = if task.process_died_of_signal() { NAME_SIGNAL } else { NAME_EXIT_GROUP };
+            Origin::new(Kind::Return, name)
+        }
         Some(number) if registers.awaits_result() => Origin {
             vcpu: number == u64::from(layout!(ioctl_number)) && registers.asks_for_kvm_run(),
             ..Origin::new(Kind::Syscall, number)

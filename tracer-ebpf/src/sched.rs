@@ -10,7 +10,7 @@ use tracer_common::{Class, Context, Cpu, Departure, Kind, Machine, Saved, Switch
 use crate::hook::{Kernel, on_this_cpu};
 use crate::memory::{argument, layout};
 use crate::task::Task;
-use crate::{recording, saved, usage};
+use crate::{command, recording, saved, usage};
 
 /// Runs `body` on a task's saved state, if it has any.
 #[inline(always)]
@@ -160,12 +160,14 @@ fn kspan_wakeup(context: BtfTracePointContext) -> u32 {
 #[btf_tracepoint]
 fn kspan_wakeup_new(context: BtfTracePointContext) -> u32 {
     let task = argument(&context, 0);
+    let is_of_command = command::marks(task);
     // An earlier task at this address has left its state behind if its last switch was missed.
     saved::forget(task);
     with_state(saved::for_wakeup(task), |state| {
         if let Some(state) = state {
             // A new task has had no faults, so even those of its first turn can be counted.
             state.faults_known = true;
+            state.is_of_command = is_of_command;
             on_this_cpu(&context, |_, kernel| state.wake(kernel));
         }
     });

@@ -79,6 +79,15 @@ impl Task {
         self.flags() & PF_SIGNALED != 0
     }
 
+    /// Whether a signal has ended the task's process. When one thread exits for all, the kernel
+    /// kills the others with a signal too, but the process's status has none.
+    #[inline(always)]
+    pub fn process_died_of_signal(self) -> bool {
+        const SIGNAL_BITS: u32 = 0x7f;
+        let signal: Object = self.0.field(layout!(task_signal));
+        signal.field::<u32>(layout!(signal_exit_code)) & SIGNAL_BITS != 0
+    }
+
     #[inline(always)]
     pub fn is_in_compat_call(self) -> bool {
         self.0.field::<u32>(layout!(task_compat)) & layout!(compat_mask) != 0

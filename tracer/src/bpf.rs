@@ -11,6 +11,7 @@ mod tables;
 mod watches;
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -53,6 +54,8 @@ pub struct Features {
     pub by_cgroup: bool,
     /// Syscalls have no hook, but for one at their exit while a span is suspect.
     pub syscalls_on_demand: bool,
+    /// Only the processes that kspan starts, and their descendants, send records.
+    pub command_only: bool,
     /// How many tasks to keep state for, if not as many as suit the machine.
     pub max_tasks: Option<u32>,
 }
@@ -80,6 +83,9 @@ impl Probes {
         privileges::require_tracing()?;
         kernel_features.layout.by_comm = features.by_comm.into();
         kernel_features.layout.by_cgroup = features.by_cgroup.into();
+        if features.command_only {
+            identify_self(&mut kernel_features.layout)?;
+        }
         let slots = cpus::list("possible")?.last().map_or(1, |last| last + 1);
         let tasks = features.max_tasks.unwrap_or(default_max_tasks(slots));
         let sizes = MapSizes {
@@ -176,6 +182,18 @@ impl Probes {
     pub fn classic_hooks(&self) -> Result<bool, &str> {
         self.hooks.classic()
     }
+}
+
+/// Tells the programs which process kspan is, in a way that holds in any pid namespace.
+fn identify_self(layout: &mut Layout) -> Result<()> {
+    const NAMESPACE: &str = "/proc/self/ns/pid";
+    let namespace = std::fs::metadata(NAMESPACE).with_context(|| {
+        format!("cannot read {NAMESPACE}, which --command-only needs; mount /proc")
+    })?;
+    layout.own_pid = std::process::id();
+    layout.own_namespace_device = namespace.dev().try_into()?;
+    layout.own_namespace_inode = namespace.ino().try_into()?;
+    Ok(())
 }
 
 /// The sizes of the maps that depend on the machine and on the settings.

@@ -179,6 +179,7 @@ impl Config {
                 by_comm: true,
                 by_cgroup: daemon.cgroup_metrics || file.cgroup_metrics,
                 syscalls_on_demand: flags.syscalls.or(file.syscalls) == Some(Syscalls::OnDemand),
+                command_only: false,
                 max_tasks: flags.max_tasks.or(file.max_tasks),
             },
             web: Web {

@@ -12,6 +12,7 @@
 mod assembly;
 mod decode;
 pub mod health;
+mod memory;
 pub mod metrics;
 mod naming;
 mod publisher;
@@ -33,6 +34,7 @@ use crossbeam_channel::{Receiver, Sender};
 use tokio::sync::oneshot;
 use tracer_common::Stats;
 
+use self::assembly::Assembly;
 use self::naming::Naming;
 use self::sinks::Sink;
 pub use self::snapshot::{Recent, Snapshot};
@@ -139,6 +141,7 @@ impl Watchdog {
     /// Returns before the hooks are attached. Each reports from the moment at which it is.
     pub fn launch(Options { policy, features, sinks, fold }: Options) -> Result<(Self, Attaching)> {
         descriptors::make_room();
+        memory::return_large_blocks();
         let mut models = preemption::Watcher::new();
         let preemption = models.read();
         let (probes, ring, tables) =
@@ -170,7 +173,7 @@ impl Watchdog {
         }
         let shared = status.clone();
         pipeline.spawn("publish", &symbols::user::CAPABILITIES, move || {
-            publisher::run(&unpublished, &outlets, fold, &shared)
+            publisher::run(&unpublished, &outlets, &shared)
         })?;
 
         let (symbol_requests, requested) = crossbeam_channel::unbounded();
@@ -181,10 +184,10 @@ impl Watchdog {
         Threads::new().spawn("symbols", &[Capability::CAP_SYSLOG], move || {
             loader.run(&requested, &answers, &shared)
         })?;
-        let shared = status.clone();
+        let assembly = Assembly::new(naming, fold, reports, status.clone());
         let suspects = upkeep_requests.clone();
         pipeline.spawn("assemble", &[], move || {
-            assembly::run(&unassembled, &reports, naming, &symbol_answers, &suspects, &shared)
+            assembly.run(&unassembled, &symbol_answers, &suspects)
         })?;
         let shared = status.clone();
         pipeline.spawn("read", &[], move || reader::run(ring, &stopped, &records, &shared))?;

@@ -1,6 +1,7 @@
 //! From observations to incidents. Nothing here reads a clock, does I/O or knows of Aya.
 
 mod assembler;
+mod generic;
 mod judge;
 mod observation;
 pub mod profile;

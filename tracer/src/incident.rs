@@ -1,5 +1,6 @@
 //! Incidents: spans past a limit. This is the public JSON, and how it reads as text.
 
+mod call_tree;
 pub mod text;
 
 use std::sync::Arc;
@@ -7,6 +8,8 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use tracer_common::Kind;
+
+pub use self::call_tree::CallTree;
 
 pub const SCHEMA: u32 = 1;
 /// The name of a frame that cannot be resolved.
@@ -148,6 +151,28 @@ pub struct Task {
     pub cgroup: Option<String>,
 }
 
+impl Task {
+    const VARIOUS: &str = "(various processes)";
+
+    /// What a record has in place of a task when it stands for the incidents of several processes.
+    /// The name is longer than the kernel allows, so no process can have it.
+    pub fn various() -> Self {
+        Self { comm: Self::VARIOUS.into(), process: Self::VARIOUS.into(), ..Self::default() }
+    }
+
+    pub fn is_various(&self) -> bool {
+        self.process == Self::VARIOUS
+    }
+}
+
+/// A function below the culprit in which much of the time goes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hot {
+    pub function: Arc<str>,
+    /// Its part of all the incident's samples, from 0 to 1.
+    pub share: f64,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stack {
     pub samples: u64,
@@ -193,11 +218,21 @@ pub struct Incident {
     pub rule: Option<String>,
     /// No CPU was sampled during the unsampled time, as when a host pauses its guest.
     pub all_cpus_stalled: bool,
+    /// The span has no samples because its CPU is nohz_full, and kspan leaves that alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub nohz_full: bool,
     /// How many more incidents like this one were folded into it.
     pub repeats: u64,
     /// Events that kspan lost, anywhere on the machine, while it followed this span.
     pub lost_events: u64,
     pub culprit: Option<String>,
+    /// The culprits of its earlier records and of its repeats, where they differ. Metrics may have
+    /// counted it under these, so a search for them finds it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_culprits: Vec<String>,
+    /// Heaviest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hot: Vec<Hot>,
     /// Most samples first.
     pub stacks: Vec<Stack>,
     pub user_stack: Vec<String>,
@@ -209,6 +244,21 @@ impl Incident {
     /// The culprit, or what stands for it in a label.
     pub fn culprit_label(&self) -> &str {
         self.culprit.as_deref().unwrap_or("unknown")
+    }
+
+    /// The label of its culprit, and then its other culprits.
+    pub fn culprit_labels(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(self.culprit_label()).chain(self.other_culprits.iter().map(String::as_str))
+    }
+
+    /// Whether samples cover at least half of its kernel time.
+    pub fn is_mostly_sampled(&self) -> bool {
+        self.unsampled_ns <= self.kernel_ns / 2
+    }
+
+    /// Whether the figures on preemption mean anything for it.
+    pub fn counts_preemptions(&self) -> bool {
+        !matches!(self.trigger, Trigger::IrqStorm | Trigger::Function) && self.kind != Kind::Hardirq
     }
 
     /// The time that passed the limit.

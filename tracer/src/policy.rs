@@ -1,14 +1,16 @@
 //! What counts as an incident: limits, rules, filters and watches.
 
+mod doubts;
 mod filter;
 mod pattern;
 mod rules;
 pub mod value;
 pub mod watch;
 
+pub use self::doubts::doubts;
 pub use self::filter::Filter;
 use self::pattern::Patterns;
-pub use self::rules::{DEFAULT_RULES, Rule, Subject};
+pub use self::rules::{DEFAULT_RULES, Effect, Rule, Subject};
 use self::value::Interval;
 pub use self::watch::Watch;
 
@@ -28,6 +30,13 @@ pub struct Limits {
     pub max_total_ns: u64,
 }
 
+impl Limits {
+    /// The length at which a stretch first becomes an incident.
+    pub fn slow_ns(&self) -> u64 {
+        self.max_kernel_ns.min(self.lockup_ns)
+    }
+}
+
 /// What decides whether a span is an incident. A reload replaces all of it.
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -40,12 +49,27 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// The effect of the first rule that matches, or else the general limits.
+    pub fn effect(&self, subject: &Subject) -> Effect {
+        let rule = self.rules.iter().find(|rule| rule.matches(subject));
+        rule.map_or(Effect::of(self.limits), |rule| rule.effect(self.limits))
+    }
+
+    /// The smallest value of each limit, among the general ones and those of the rules.
+    pub fn strictest_limits(&self) -> Limits {
+        let of_rules = self.rules.iter().map(|rule| rule.limits(self.limits));
+        of_rules.fold(self.limits, |least, limits| Limits {
+            max_kernel_ns: least.max_kernel_ns.min(limits.max_kernel_ns),
+            lockup_ns: least.lockup_ns.min(limits.lockup_ns),
+            max_total_ns: least.max_total_ns.min(limits.max_total_ns),
+        })
+    }
+
     /// Fine enough for the smallest limit, a rule's included.
     pub fn resolution(&self) -> Resolution {
-        let all = || self.rules.iter().map(|rule| rule.limits(self.limits)).chain([self.limits]);
-        let kernel_ns =
-            all().map(|limits| limits.max_kernel_ns.min(limits.lockup_ns)).min().unwrap_or(0);
-        let total_ns = all().map(|limits| limits.max_total_ns).min().unwrap_or(0);
+        let strictest = self.strictest_limits();
+        let kernel_ns = strictest.slow_ns();
+        let total_ns = strictest.max_total_ns;
         // Just short of a round number: a period in step with the tick would keep missing the same task.
         let period_ns = ((kernel_ns / 4).min(25_000_000) / 1000 * 987).max(1_000_000);
         Resolution {

@@ -4,6 +4,7 @@
 
 mod bad_input;
 mod commands;
+mod culprits;
 mod exports;
 mod health;
 mod http;

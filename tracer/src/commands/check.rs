@@ -2,7 +2,6 @@
 
 mod daemon;
 
-use std::fmt::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -12,7 +11,8 @@ use clap::Args;
 use crate::config::{Config, DaemonFlags, WatchFlags};
 use crate::daemon::health::Finding;
 use crate::daemon::{Options, Watchdog};
-use crate::policy::DEFAULT_RULES;
+use crate::kernel::names;
+use crate::policy::{DEFAULT_RULES, doubts};
 use crate::text::stdout;
 use crate::text::units::readable;
 use crate::web;
@@ -63,6 +63,9 @@ impl Check {
             Finding { subject: "settings".into(), degraded: false, detail },
             Finding { subject: "web".into(), degraded: false, detail: web },
         ])?;
+        for (number, doubt) in doubts(&config.policy, &names::all_syscalls()) {
+            stdout::write(line("WARNING", &format!("rule {number}"), &doubt))?;
+        }
         if self.settings_only {
             return Ok(ExitCode::SUCCESS);
         }
@@ -93,10 +96,13 @@ impl Check {
     }
 }
 
+fn line(state: &str, subject: &str, detail: &str) -> String {
+    format!("{state:<9} {subject:<14} {detail}\n")
+}
+
 fn print(findings: &[Finding]) -> Result<()> {
-    let mut text = String::new();
-    for Finding { subject, degraded, detail } in findings {
-        writeln!(text, "{:<9} {subject:<14} {detail}", if *degraded { "DEGRADED" } else { "ok" })?;
-    }
-    stdout::write(text)
+    let lines = findings.iter().map(|Finding { subject, degraded, detail }| {
+        line(if *degraded { "DEGRADED" } else { "ok" }, subject, detail)
+    });
+    stdout::write(lines.collect::<String>())
 }

@@ -26,6 +26,9 @@ pub struct Trace {
     /// Exit with 3 after an incident of this severity or worse, unless COMMAND failed
     #[arg(long, value_name = "SEVERITY")]
     fail_on: Option<Severity>,
+    /// Report only COMMAND and its descendants, and not the whole machine
+    #[arg(long, requires = "command")]
+    command_only: bool,
     #[command(flatten)]
     pub child: Child,
 }
@@ -41,7 +44,12 @@ impl Trace {
         let limit = readable(config.policy.limits.max_kernel_ns);
         let (watchdog, attaching) = Watchdog::launch(Options {
             policy: config.policy,
-            features: Features { by_comm: false, by_cgroup: false, ..config.features },
+            features: Features {
+                by_comm: false,
+                by_cgroup: false,
+                command_only: self.command_only,
+                ..config.features
+            },
             sinks,
             fold: false,
         })?;

@@ -1,11 +1,11 @@
-//! Feeds the assembler with records and the time, and counts what it reports.
+//! Feeds the assembler with records and the time, counts what it reports, and folds repeats.
 
-use std::cell::Cell;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam_channel::{Receiver, Sender, select};
-use tracer_common::{Kind, Record};
+use tracer_common::{Event, Kind, Record};
 
 use super::naming::{Answer, Naming};
 use super::upkeep::UpkeepRequest;
@@ -13,115 +13,206 @@ use super::{Status, decode};
 use crate::daemon::health::{Dropped, Thread};
 use crate::daemon::metrics::Now;
 use crate::daemon::queue::{Queue, Urgency};
-use crate::detect::{Assembler, Host, Report, StormDetector};
+use crate::detect::{Assembler, Host, RepeatLimiter, Report, StormDetector};
 use crate::incident::{Incident, Trigger};
 use crate::kernel;
 use crate::policy::Policy;
 
 const TICK: Duration = Duration::from_millis(250);
 
-/// Runs until `records` is closed and empty.
-pub fn run(
-    records: &Receiver<Box<Record>>,
-    reports: &Queue<Report>,
-    mut naming: Naming,
-    answers: &Receiver<Answer>,
-    upkeep: &Sender<UpkeepRequest>,
-    status: &Status,
-) {
-    let seed = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()) as u32;
-    let mut configured = status.policy.lock().clone();
-    let mut assembler = Assembler::new(enforceable(&configured, status), seed);
-    let mut storms: Vec<_> = (0..status.shared.slots).map(|_| StormDetector::default()).collect();
-    let kernel_release: Arc<str> = kernel::release().into();
-    let last_loss = Cell::new((0, 0));
-    let host_now = || {
-        let (lost_events, now_ns) = (status.lost_records(), kernel::now_ns());
-        last_loss.update(|last| if last.0 == lost_events { last } else { (lost_events, now_ns) });
-        Host {
-            now_ns,
-            now: SystemTime::now(),
-            lost_events,
-            lost_ns: last_loss.get().1,
-            exits_hooked_ns: *status.exits_hooked_ns.lock(),
-            kernel_release: kernel_release.clone(),
-            preempt_model: status.preemption.lock().model.as_str().into(),
-        }
-    };
-    // BPF leaves out of the longest spans those that only the assembler can vouch for.
-    let note_length = |incident: &Incident| {
-        if incident.estimated && incident.trigger != Trigger::IrqStorm {
-            let lengths_ns =
-                Kind::ALL.map(|kind| if kind == incident.kind { incident.kernel_ns } else { 0 });
-            status.longest.lock().update(kernel::now_ns(), lengths_ns);
-        }
-    };
-    let publish = |report: Report| {
-        note_length(&report.incident);
-        status.incidents.lock().count(&report.incident, report.reached, Now::read());
-        let urgency = Urgency::of(&report);
-        if !reports.offer(report, urgency) {
-            status.drops.add(Dropped::Backlog, 1);
-        }
-    };
+pub struct Assembly {
+    assembler: Assembler,
+    /// The policy that the assembler's was made from.
+    configured: Arc<Policy>,
+    naming: Naming,
+    /// By CPU.
+    storms: Vec<StormDetector>,
+    /// `None` if every incident is written.
+    limiter: Option<RepeatLimiter>,
+    reports: Queue<Report>,
+    status: Arc<Status>,
+    host: Host,
+}
 
-    let observe = |record: &Record, naming: &mut Naming, assembler: &mut Assembler| {
-        let observation = decode::record(record, &mut naming.symbols, status);
-        assembler.observe(observation, &host_now()).into_iter().for_each(publish);
-    };
-
-    let (mut next_tick, mut had_suspect) = (Instant::now(), false);
-    loop {
-        let mut ready = None;
-        select! {
-            recv(records) -> record => match record {
-                Ok(record) => ready = naming.admit(record, Instant::now()),
-                Err(_) => break,
+impl Assembly {
+    pub fn new(naming: Naming, fold: bool, reports: Queue<Report>, status: Arc<Status>) -> Self {
+        let seed = RandomState::new().hash_one(()) as u32;
+        let configured = status.policy.lock().clone();
+        // A storm is no process's doing.
+        let storm_cpus = if status.features.command_only { 0 } else { status.shared.slots };
+        Self {
+            assembler: Assembler::new(enforceable(&configured, &status), seed),
+            configured,
+            naming,
+            storms: (0..storm_cpus).map(|_| StormDetector::default()).collect(),
+            limiter: fold.then(RepeatLimiter::default),
+            reports,
+            status,
+            host: Host {
+                now_ns: 0,
+                now: SystemTime::UNIX_EPOCH,
+                lost_events: 0,
+                lost_ns: 0,
+                exits_hooked_ns: None,
+                kernel_release: kernel::release().into(),
+                preempt_model: "".into(),
             },
-            recv(answers) -> answer => answer.into_iter().for_each(|answer| naming.take_answer(answer)),
-            default(next_tick.saturating_duration_since(Instant::now())) => {}
         }
-        let latest = status.policy.lock().clone();
-        if !Arc::ptr_eq(&latest, &configured) {
-            assembler.policy = enforceable(&latest, status);
-            configured = latest;
-        }
-        while let Some(record) = ready.take().or_else(|| naming.release(Instant::now())) {
-            observe(&record, &mut naming, &mut assembler);
-        }
-        if status.features.syscalls_on_demand && assembler.has_suspect() != had_suspect {
-            had_suspect ^= true;
-            // Upkeep outlives this thread.
-            let _ = upkeep.send(UpkeepRequest::Suspect(had_suspect));
-        }
-        if Instant::now() < next_tick {
-            continue;
-        }
-        next_tick = Instant::now() + TICK;
-        status.heartbeats.beat(Thread::Assembler);
-        let host = host_now();
-        for (cpu, detector) in (0..).zip(&mut storms) {
-            if let Some(storm) =
-                detector.read(cpu, kernel::now_ns(), status.shared.interrupt_load(cpu))
-            {
-                naming.refresh_for([storm.name, storm.callback], Instant::now());
-                assembler
-                    .observe_storm(&storm, decode::storm(&storm, &mut naming.symbols), &host)
-                    .into_iter()
-                    .for_each(publish);
+    }
+
+    /// Runs until `records` is closed and empty.
+    pub fn run(
+        mut self,
+        records: &Receiver<Box<Record>>,
+        answers: &Receiver<Answer>,
+        upkeep: &Sender<UpkeepRequest>,
+    ) {
+        let mut next_tick = Instant::now();
+        let mut had_suspect = false;
+        loop {
+            let mut ready = None;
+            select! {
+                recv(records) -> record => match record {
+                    Ok(record) => ready = self.naming.admit(record, Instant::now()),
+                    Err(_) => break,
+                },
+                recv(answers) -> answer => answer.into_iter().for_each(|answer| self.naming.take_answer(answer)),
+                default(next_tick.saturating_duration_since(Instant::now())) => {}
+            }
+            self.follow_policy();
+            while let Some(record) = ready.take().or_else(|| self.naming.release(Instant::now())) {
+                self.observe(&record);
+            }
+            let has_suspect =
+                self.status.features.syscalls_on_demand && self.assembler.has_suspect();
+            if has_suspect != had_suspect {
+                had_suspect = has_suspect;
+                // Upkeep outlives this thread.
+                let _ = upkeep.send(UpkeepRequest::Suspect(has_suspect));
+            }
+            if Instant::now() >= next_tick {
+                next_tick = Instant::now() + TICK;
+                self.tick();
             }
         }
-        assembler.expire(&host).into_iter().for_each(publish);
-        let open = assembler.open(&host);
-        status.incidents.lock().follow(&open, Now::read());
-        open.iter().for_each(note_length);
-        *status.open.lock() = open;
-        status.drops.raise_to(Dropped::TooManySpans, assembler.crowded_out);
+        self.finish();
     }
-    while let Some(record) = naming.release_regardless() {
-        observe(&record, &mut naming, &mut assembler);
+
+    fn follow_policy(&mut self) {
+        let latest = self.status.policy.lock().clone();
+        if !Arc::ptr_eq(&latest, &self.configured) {
+            self.assembler.set_policy(enforceable(&latest, &self.status));
+            self.configured = latest;
+        }
     }
-    assembler.abandon(&host_now()).into_iter().for_each(publish);
+
+    fn refresh_host(&mut self) {
+        let host = &mut self.host;
+        host.now_ns = kernel::now_ns();
+        host.now = SystemTime::now();
+        let lost_events = self.status.lost_records();
+        if lost_events != host.lost_events {
+            host.lost_events = lost_events;
+            host.lost_ns = host.now_ns;
+        }
+        host.exits_hooked_ns = *self.status.exits_hooked_ns.lock();
+        host.preempt_model = self.status.preemption.lock().model.as_str().into();
+    }
+
+    fn observe(&mut self, record: &Record) {
+        let mut observation = decode::record(record, &mut self.naming.symbols, &self.status);
+        observation.on_nohz_full_cpu =
+            !self.configured.sample_nohz_full && self.status.nohz_full_cpus.contains(&record.cpu);
+        let is_sampled_fault = observation.key.kind == Kind::Fault && record.event == Event::Sample;
+        if is_sampled_fault && observation.shows_long_work() {
+            self.note_length(Kind::Fault, observation.times.current.kernel_ns);
+        }
+        self.refresh_host();
+        for report in self.assembler.observe(observation, &self.host) {
+            self.publish(report);
+        }
+    }
+
+    fn tick(&mut self) {
+        self.status.heartbeats.beat(Thread::Assembler);
+        self.refresh_host();
+        let mut reports = self.read_storms();
+        reports.extend(self.assembler.expire(&self.host));
+        reports.into_iter().for_each(|report| self.publish(report));
+        if let Some(limiter) = &mut self.limiter {
+            let mut delayed = limiter.flush(self.host.now_ns);
+            delayed.extend(limiter.release(self.host.now_ns));
+            delayed.into_iter().for_each(|incident| self.send_delayed(incident));
+        }
+
+        let mut open = self.assembler.open(&self.host);
+        self.status.incidents.lock().follow(&open, Now::read());
+        open.iter().for_each(|incident| self.note_estimated_length(incident));
+        if let Some(limiter) = &self.limiter {
+            open.retain(|incident| !limiter.is_held(&incident.id));
+        }
+        *self.status.open.lock() = open;
+        self.status.drops.raise_to(Dropped::TooManySpans, self.assembler.crowded_out);
+    }
+
+    fn read_storms(&mut self) -> Vec<Report> {
+        let mut reports = Vec::new();
+        for (cpu, detector) in (0..).zip(&mut self.storms) {
+            let load = self.status.shared.interrupt_load(cpu);
+            if let Some(storm) = detector.read(cpu, kernel::now_ns(), load) {
+                self.naming.refresh_for([storm.name, storm.callback], Instant::now());
+                let handler = decode::storm(&storm, &mut self.naming.symbols);
+                reports.extend(self.assembler.observe_storm(&storm, handler, &self.host));
+            }
+        }
+        reports
+    }
+
+    fn finish(&mut self) {
+        while let Some(record) = self.naming.release_regardless() {
+            self.observe(&record);
+        }
+        self.refresh_host();
+        for report in self.assembler.abandon(&self.host) {
+            self.publish(report);
+        }
+        let summaries = self.limiter.take().map(|mut limiter| limiter.flush(u64::MAX));
+        summaries.into_iter().flatten().for_each(|incident| self.send_delayed(incident));
+    }
+
+    /// BPF leaves out of the longest spans those that only the assembler can vouch for.
+    fn note_length(&self, kind: Kind, kernel_ns: u64) {
+        let lengths_ns = Kind::ALL.map(|each| if each == kind { kernel_ns } else { 0 });
+        self.status.longest.lock().update(kernel::now_ns(), lengths_ns);
+    }
+
+    fn note_estimated_length(&self, incident: &Incident) {
+        if incident.estimated && incident.trigger != Trigger::IrqStorm {
+            self.note_length(incident.kind, incident.kernel_ns);
+        }
+    }
+
+    /// Counts a record, and sends it on unless it is folded.
+    fn publish(&mut self, report: Report) {
+        self.note_estimated_length(&report.incident);
+        self.status.incidents.lock().count(&report.incident, report.reached, Now::read());
+        let now_ns = self.host.now_ns;
+        if self.limiter.as_mut().is_none_or(|limiter| limiter.admit(&report.incident, now_ns)) {
+            self.send(report);
+        }
+    }
+
+    /// Its process may be gone by now, and its pid another's, so it gets no user stack.
+    fn send_delayed(&self, incident: Incident) {
+        self.send(Report { incident, reached: true, user_addresses: Vec::new() });
+    }
+
+    fn send(&self, report: Report) {
+        let urgency = Urgency::of(&report);
+        if !self.reports.offer(report, urgency) {
+            self.status.drops.add(Dropped::Backlog, 1);
+        }
+    }
 }
 
 /// Where cgroups cannot be read, a filter on them would silence every report.

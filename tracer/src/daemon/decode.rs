@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use tracer_common::{
-    Event, Kind, NAME_INTERRUPT, NAME_SIGNAL, Origin, Record, SamplerClock, Stretch, Times,
+    Event, Kind, NAME_EXIT_GROUP, NAME_INTERRUPT, NAME_SIGNAL, Origin, Record, SamplerClock,
+    Stretch, Times,
 };
 
 use super::Status;
@@ -15,6 +16,15 @@ use crate::symbols::kernel::KernelSymbols;
 use crate::symbols::own_frames;
 use crate::text::instance;
 
+/// Whichever thread of a process is last to go frees its memory. That is one path, so it is the
+/// syscall `exit_group` even in a thread that did not make the call.
+fn kind(origin: &Origin) -> Kind {
+    match (origin.kind, origin.name) {
+        (Kind::Return, NAME_EXIT_GROUP) => Kind::Syscall,
+        (kind, _) => kind,
+    }
+}
+
 /// A span's name, and for an interrupt that cannot be sampled, its handler.
 fn name(
     origin: &Origin,
@@ -25,6 +35,7 @@ fn name(
     let mut function = |address| symbols.frame(address).function.to_string();
     let name = match (origin.kind, origin.name) {
         (Kind::Return, NAME_SIGNAL) => "signal".into(),
+        (Kind::Return, NAME_EXIT_GROUP) => "exit_group".into(),
         (Kind::Return, NAME_INTERRUPT) => "interrupt".into(),
         (Kind::Syscall | Kind::Return, number) => names::syscall(number, compat),
         (Kind::Hardirq, vector @ ..=0xff) => names::vector(vector),
@@ -67,7 +78,7 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
         key: SpanKey {
             started_ns: span.started_ns,
             first_cpu: span.first_cpu,
-            kind: span.origin.kind,
+            kind: kind(&span.origin),
         },
         event: record.event,
         name,
@@ -85,6 +96,7 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
                 record.cpu,
                 span.settled_ns.saturating_sub(unsampled_ns)..span.settled_ns,
             ),
+        on_nohz_full_cpu: false,
         stack,
         user_addresses: record
             .user_stack
@@ -138,6 +150,7 @@ pub fn storm(storm: &Storm, symbols: &mut KernelSymbols) -> Observation {
         needs_exit_hook: false,
         vcpu: false,
         all_cpus_stalled: false,
+        on_nohz_full_cpu: false,
         stack: Vec::new(),
         user_addresses: Vec::new(),
     }

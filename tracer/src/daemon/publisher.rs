@@ -1,4 +1,4 @@
-//! Folds repeats, adds user stacks, and hands each record to every sink.
+//! Adds user stacks, and hands each record to every sink.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,9 +10,8 @@ use super::Status;
 use crate::daemon::health::{Dropped, Thread};
 use crate::daemon::queue::{Queue, Urgency};
 use crate::daemon::sinks::{IDLE, Sink};
-use crate::detect::{RepeatLimiter, Report};
+use crate::detect::Report;
 use crate::incident::{Incident, State, UNRESOLVED};
-use crate::kernel;
 use crate::symbols::user;
 
 /// How long a record waits for its user stack. A later record of the incident gets it if it is late.
@@ -68,36 +67,26 @@ impl UserStacks {
 pub fn run(
     reports: &Receiver<Report>,
     outlets: &[(Dropped, Queue<Arc<Incident>>)],
-    fold: bool,
     status: &Status,
 ) {
-    let send = |incident: Incident, urgency: Urgency| {
-        let incident = Arc::new(incident);
+    let mut user_stacks = UserStacks::default();
+    loop {
+        status.heartbeats.beat(Thread::Publisher);
+        let report = match reports.recv_timeout(Duration::from_secs(1)) {
+            Ok(report) => report,
+            Err(RecvTimeoutError::Timeout) => continue,
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
+        // The further behind, the less each record may wait.
+        let wait = USER_STACK_WAIT / (1 + reports.len() as u32).saturating_pow(2);
+        let urgency = Urgency::of(&report);
+        let incident = Arc::new(user_stacks.complete(report, wait));
         for (loss, outlet) in outlets {
             if !outlet.offer(incident.clone(), urgency) {
                 status.drops.add(*loss, 1);
             }
         }
-    };
-    let (mut limiter, mut user_stacks) = (RepeatLimiter::default(), UserStacks::default());
-    loop {
-        status.heartbeats.beat(Thread::Publisher);
-        match reports.recv_timeout(Duration::from_secs(1)) {
-            Ok(report) if !fold || limiter.admit(&report.incident, kernel::now_ns()) => {
-                // The further behind, the less each record may wait.
-                let wait = USER_STACK_WAIT / (1 + reports.len() as u32).saturating_pow(2);
-                let urgency = Urgency::of(&report);
-                send(user_stacks.complete(report, wait), urgency);
-            }
-            Ok(_) | Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => break,
-        }
-        let now_ns = kernel::now_ns();
-        for incident in limiter.release(now_ns).into_iter().chain(limiter.flush(now_ns)) {
-            send(incident, Urgency::Low);
-        }
     }
-    limiter.flush(u64::MAX).into_iter().for_each(|incident| send(incident, Urgency::Low));
 }
 
 /// Feeds one sink until `incidents` is closed and empty. A run of failures is logged once.

@@ -1,6 +1,6 @@
 //! What the watchdog's threads share with each other, and with those who ask how it is doing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
@@ -12,6 +12,7 @@ use crate::bpf::{Features, Probes, Shared, Watched};
 use crate::daemon::health::{Dropped, Drops, Finding, Heartbeats, Thread};
 use crate::daemon::metrics::{IncidentMetrics, Longest, UsageMetrics};
 use crate::incident::{Incident, Severity};
+use crate::kernel::cpus;
 use crate::kernel::preemption::Preemption;
 use crate::policy::Policy;
 
@@ -24,6 +25,7 @@ pub struct Status {
     pub(super) watched: OnceLock<Vec<Watched>>,
     /// Whether the cgroups of tasks can be read.
     pub(super) knows_cgroups: bool,
+    pub(super) nohz_full_cpus: BTreeSet<u32>,
     /// Since when syscall exits have been hooked, if they are.
     pub(super) exits_hooked_ns: Mutex<Option<u64>>,
     /// How often the on-demand mode has hooked them.
@@ -57,6 +59,7 @@ impl Status {
             features,
             watched: OnceLock::new(),
             knows_cgroups: probes.kernel_features.knows_cgroups(),
+            nohz_full_cpus: cpus::list("nohz_full").unwrap_or_default(),
             exits_hooked_ns: Mutex::new(None),
             syscall_probes: AtomicU64::new(0),
             policy: Mutex::new(Arc::new(policy)),

@@ -9,7 +9,7 @@ use caps::Capability::{self, CAP_BPF, CAP_DAC_READ_SEARCH, CAP_PERFMON, CAP_SYS_
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use tokio::sync::oneshot;
 
-use super::{Status, naming};
+use super::{Status, memory, naming};
 use crate::bpf::{Hook, Probes, UsageTables};
 use crate::daemon::health::{self, Dropped, Thread};
 use crate::kernel::{self, preemption, privileges};
@@ -117,7 +117,7 @@ impl Upkeep {
             if Instant::now() >= next_round {
                 self.round();
                 if rounds == 1 {
-                    release_free_memory();
+                    memory::release_free_memory();
                 }
                 rounds += 1;
                 next_round = Instant::now() + ROUND;
@@ -154,14 +154,4 @@ impl Upkeep {
             (self.tables.drain_comms(), self.tables.drain_cgroups(), status.shared.stats());
         status.usage.lock().add(now_ns, comms, cgroups, &stats);
     }
-}
-
-/// Reading BTF and symbols takes tens of megabytes for a moment, which glibc would keep. This is
-/// done only once, since it interrupts the other CPUs and waits for them.
-fn release_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: the call has no preconditions.
-    unsafe {
-        libc::malloc_trim(0)
-    };
 }

@@ -1,5 +1,9 @@
 //! Turns observations of spans into incidents. It has no clock and does no I/O.
 
+mod call;
+mod raised;
+mod storm;
+mod stretch;
 #[cfg(test)]
 mod tests;
 mod track;
@@ -10,9 +14,12 @@ use std::time::{Duration, SystemTime};
 
 use tracer_common::Event;
 
+use self::raised::Ids;
+use self::storm::RaisedStorm;
 use self::track::{Memory, Track};
+use super::judge::Judge;
 use super::{Observation, SpanKey, Storm};
-use crate::incident::{Incident, State, bare_function};
+use crate::incident::{Incident, State};
 use crate::policy::Policy;
 
 /// An incident closes after this long asleep.
@@ -56,26 +63,14 @@ pub struct Report {
     pub user_addresses: Vec<u64>,
 }
 
-/// Ids sort by time, and differ between hosts and between runs.
-struct Ids(u32);
-
-impl Ids {
-    fn next(&mut self, at: SystemTime) -> String {
-        // An odd step visits every value before it repeats one.
-        self.0 = self.0.wrapping_add(0x9e37_79b9);
-        let seconds = at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
-        format!("{seconds:08x}-{:08x}", self.0)
-    }
-}
-
 pub struct Assembler {
-    pub policy: Arc<Policy>,
+    judge: Judge,
     ids: Ids,
     tracks: HashMap<SpanKey, Track>,
     /// Spans that outlived an incident, so that it is not reported again; oldest first.
     memories: VecDeque<(SpanKey, Memory)>,
     /// By CPU.
-    storms: HashMap<u32, Track>,
+    storms: HashMap<u32, RaisedStorm>,
     /// Spans that were given up to make room for others.
     pub crowded_out: u64,
 }
@@ -84,7 +79,7 @@ impl Assembler {
     /// `seed` should be random.
     pub fn new(policy: Arc<Policy>, seed: u32) -> Self {
         Self {
-            policy,
+            judge: Judge::new(policy),
             ids: Ids(seed),
             tracks: HashMap::new(),
             memories: VecDeque::new(),
@@ -93,31 +88,39 @@ impl Assembler {
         }
     }
 
+    /// Open incidents go on, and are judged by the new policy from their next record.
+    pub fn set_policy(&mut self, policy: Arc<Policy>) {
+        self.judge = Judge::new(policy);
+        self.tracks.values_mut().for_each(Track::forget_rules);
+    }
+
     pub fn observe(&mut self, observation: Observation, host: &Host) -> Vec<Report> {
-        let (key, event) = (observation.key, observation.event);
-        let mut reports = Vec::new();
+        let key = observation.key;
+        let event = observation.event;
         if event == Event::Function {
-            return self.observe_call(observation, host).into_iter().collect();
+            return Vec::from_iter(call::report(
+                &observation,
+                &self.judge.policy,
+                &mut self.ids,
+                host,
+            ));
         }
+        let times_hold =
+            event != Event::Gone && !(event == Event::Sleep && observation.rests_on_samples);
         let mut track = match self.tracks.remove(&key) {
             Some(track) => track,
-            None if !self.policy.filter.allows(&observation.task) => return reports,
-            None if event == Event::Gone
-                || (event == Event::Sleep && observation.rests_on_samples) =>
-            {
-                return reports;
+            None if times_hold && self.judge.policy.filter.allows(&observation.task) => {
+                Track::new(observation.clone(), self.recall(key), host)
             }
-            None => Track::new(observation.clone(), self.recall(key), host),
+            None => return Vec::new(),
         };
-        track.update(observation, &self.policy, host);
-        let over = matches!(event, Event::End | Event::Gone);
-        let reached = track.judge(&self.policy, &mut self.ids, host);
-        if over {
-            reports.extend(track.report(State::Closed, reached, host));
-            return reports;
+        let has_risen = track.update(observation, &self.judge, &mut self.ids, host);
+        if matches!(event, Event::End | Event::Gone) {
+            return Vec::from_iter(track.report(State::Closed, host));
         }
-        if reached {
-            reports.extend(track.report(State::Open, true, host));
+        let mut reports = Vec::new();
+        if has_risen {
+            reports.extend(track.report(State::Open, host));
         }
         if self.tracks.len() >= MAX_TRACKS {
             reports.extend(self.make_room(host));
@@ -126,20 +129,9 @@ impl Assembler {
         reports
     }
 
-    /// A call stands apart from the span that it was made in, and rules do not apply to it.
-    fn observe_call(&mut self, call: Observation, host: &Host) -> Option<Report> {
-        let function = bare_function(call.handler.as_deref()?);
-        let limit_ns =
-            self.policy.watches.iter().find(|watch| watch.function == function)?.limit_ns;
-        if !self.policy.filter.allows(&call.task) {
-            return None;
-        }
-        Track::of_call(call, limit_ns, &mut self.ids, host).report(State::Closed, true, host)
-    }
-
     /// Whether a span that only the syscall exit hook can confirm is getting long.
     pub fn has_suspect(&self) -> bool {
-        self.tracks.values().any(|track| track.is_suspect(&self.policy))
+        self.tracks.values().any(|track| track.is_suspect(&self.judge))
     }
 
     /// Opens, updates or closes a CPU's interrupt storm.
@@ -149,19 +141,17 @@ impl Assembler {
         handler: Observation,
         host: &Host,
     ) -> Option<Report> {
-        if !self.storms.contains_key(&storm.cpu) && !self.policy.filter.allows(&handler.task) {
-            return None;
-        }
-        let mut track = self
-            .storms
-            .remove(&storm.cpu)
-            .unwrap_or_else(|| Track::new(handler.clone(), Memory::default(), host));
-        let reached = track.update_storm(storm, handler, &self.policy, &mut self.ids, host);
+        let known = self.storms.remove(&storm.cpu);
+        let is_new = known.is_none();
+        let times = handler.times;
+        let mut raised =
+            known.or_else(|| RaisedStorm::raise(handler, &self.judge, &mut self.ids, host))?;
+        raised.update(times);
         if storm.over {
-            return track.report(State::Closed, reached, host);
+            return Some(raised.report(State::Closed, host));
         }
-        let report = track.report(State::Open, true, host).filter(|_| reached);
-        self.storms.insert(storm.cpu, track);
+        let report = is_new.then(|| raised.report(State::Open, host));
+        self.storms.insert(storm.cpu, raised);
         report
     }
 
@@ -180,21 +170,16 @@ impl Assembler {
 
     /// The incidents that are open, as they stand now.
     pub fn open(&self, host: &Host) -> Vec<Incident> {
-        let reports = self
-            .tracks
-            .values()
-            .chain(self.storms.values())
-            .filter_map(|track| track.report(State::Open, false, host));
-        reports.map(|report| report.incident).collect()
+        let spans = self.tracks.values().filter_map(|track| track.open_incident(host));
+        spans.chain(self.storms.values().map(|storm| storm.open_incident(host))).collect()
     }
 
     /// The last records, at shutdown.
-    pub fn abandon(self, host: &Host) -> Vec<Report> {
-        self.tracks
-            .values()
-            .chain(self.storms.values())
-            .filter_map(|track| track.report(State::Abandoned, false, host))
-            .collect()
+    pub fn abandon(&mut self, host: &Host) -> Vec<Report> {
+        let spans =
+            self.tracks.drain().filter_map(|(_, mut track)| track.report(State::Abandoned, host));
+        let storms = self.storms.drain().map(|(_, mut storm)| storm.report(State::Abandoned, host));
+        spans.chain(storms).collect()
     }
 
     fn recall(&mut self, key: SpanKey) -> Memory {
@@ -203,14 +188,14 @@ impl Assembler {
     }
 
     fn retire(&mut self, key: SpanKey, host: &Host) -> Option<Report> {
-        let track = self.tracks.remove(&key)?;
-        if let Some(memory) = track.memory(&self.policy) {
+        let mut track = self.tracks.remove(&key)?;
+        if let Some(memory) = track.memory(&self.judge) {
             if self.memories.len() >= MAX_MEMORIES {
                 self.memories.pop_front();
             }
             self.memories.push_back((key, memory));
         }
-        track.report(State::Closed, false, host)
+        track.report(State::Closed, host)
     }
 
     /// Gives up the span that matters least. Its next record, if any, brings it back.

@@ -2,7 +2,20 @@
 
 use tracer_common::{Event, Kind, Times};
 
-use crate::incident::{Frame, Task};
+use crate::incident::{Frame, Task, UNRESOLVED, bare_function};
+
+/// The functions under which a fault, or a return from an interrupt, does work that can take long.
+const LONG_WORK: [&str; 9] = [
+    "handle_mm_fault",
+    "lock_mm_and_find_vma",
+    "pagefault_out_of_memory",
+    "mem_cgroup_handle_over_high",
+    "blkcg_maybe_throttle_current",
+    "kvm_async_pf_task_wait_schedule",
+    "task_work_run",
+    "get_signal",
+    "do_exit",
+];
 
 /// A span's identity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,7 +42,30 @@ pub struct Observation {
     pub needs_exit_hook: bool,
     pub vcpu: bool,
     pub all_cpus_stalled: bool,
+    /// Its CPU is nohz_full, and has no sampler.
+    pub on_nohz_full_cpu: bool,
     /// Leaf first.
     pub stack: Vec<Frame>,
     pub user_addresses: Vec<u64>,
+}
+
+impl Observation {
+    /// Whether the span was known to be one entry only by its registers, which is no proof. A tight
+    /// loop around an instruction that the kernel emulates has the same registers at every entry.
+    pub fn needs_stack_proof(&self) -> bool {
+        match self.key.kind {
+            Kind::Fault => true,
+            Kind::Return => self.name == "interrupt",
+            _ => false,
+        }
+    }
+
+    /// Whether the stack shows work that can take long. If symbols are hidden, any stack may.
+    pub fn shows_long_work(&self) -> bool {
+        let functions = || self.stack.iter().map(|frame| &*frame.function);
+        let is_hidden = !self.stack.is_empty() && functions().all(|name| name == UNRESOLVED);
+        is_hidden
+            || functions()
+                .any(|name| LONG_WORK.contains(&bare_function(name).trim_start_matches('_')))
+    }
 }

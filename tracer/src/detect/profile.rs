@@ -1,142 +1,139 @@
 //! The samples of a span, and the function that they point to.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use crate::incident::UNRESOLVED;
-use crate::incident::{Frame, Stack, bare_function};
+use super::generic::is_generic;
+use crate::incident::{CallTree, Frame, Hot, Stack};
 
-/// Beyond this many distinct stacks, a new one loses leaves until it is one of the known.
-const MAX_STACKS: usize = 64;
+/// Beyond this many distinct stacks, the lightest lose their leaves until half as many are left.
+const MAX_STACKS: usize = 128;
+/// What stands for the frames of samples that have lost them all.
 const OTHER: &str = "[other stacks]";
-/// The share of samples that a culprit must be in; less than all, so that it is stable.
-const CULPRIT_PERCENT: u64 = 80;
-
-/// Leaves that every kind of work ends in, which would blame nothing in particular.
-const GENERIC_PREFIXES: [&str; 39] = [
-    "memset",
-    "memcpy",
-    "memmove",
-    "memcmp",
-    "pi_mem",
-    "pi_clear_page",
-    "pi_copy_page",
-    "rep_movs",
-    "rep_stos",
-    "copy_user",
-    "copy_to_user",
-    "copy_from_user",
-    "copy_to_iter",
-    "copy_from_iter",
-    "arch_copy_",
-    "arch_clear_user",
-    "copy_page",
-    "clear_page",
-    "clear_user",
-    "raw_spin_",
-    "raw_read_",
-    "raw_write_",
-    "rt_spin_",
-    "osq_",
-    "mutex_",
-    "rwsem_",
-    "delay",
-    "udelay",
-    "const_udelay",
-    "read_tsc",
-    "ktime_get",
-    "sched_clock",
-    "preempt_",
-    "cond_resched",
-    "finish_task_switch",
-    "srso_",
-    "x86_return_thunk",
-    "x86_indirect_",
-    "its_return_thunk",
-];
-
-fn is_generic(frame: &str) -> bool {
-    let name = bare_function(frame).trim_start_matches('_');
-    frame == UNRESOLVED
-        || name == "schedule"
-        || name.ends_with("lock_slowpath")
-        || GENERIC_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-}
+const MAX_HOT: usize = 5;
 
 #[derive(Clone, Debug, Default)]
-pub struct Profile {
-    stacks: Vec<Stack>,
-    /// Samples that fitted no stack at all.
-    others: u64,
+pub struct Profile(CallTree);
+
+/// A function, and the samples that it is in.
+struct Seen<'a> {
+    function: &'a str,
+    samples: u64,
+    /// The sum of its depth in each of them.
+    depths: u64,
 }
 
 impl Profile {
-    pub fn add(&mut self, mut frames: &[Frame]) {
-        while !frames.is_empty() {
-            let functions = || frames.iter().map(|frame| &frame.function);
-            if let Some(stack) =
-                self.stacks.iter_mut().find(|stack| stack.frames.iter().eq(functions()))
-            {
-                stack.samples += 1;
-                return;
-            }
-            // Past the limit there is still room for the common root of a new stack and a known one.
-            let is_root = || {
-                self.stacks
-                    .iter()
-                    .any(|stack| stack.frames.iter().rev().take(frames.len()).eq(functions().rev()))
-            };
-            if self.stacks.len() < MAX_STACKS || (self.stacks.len() < 2 * MAX_STACKS && is_root()) {
-                let offsets = frames.iter().map(|frame| frame.offset).collect();
-                self.stacks.push(Stack {
-                    samples: 1,
-                    frames: functions().cloned().collect(),
-                    offsets,
-                });
-                return;
-            }
-            frames = &frames[1..];
-            self.others += u64::from(frames.is_empty());
+    pub fn add(&mut self, frames: &[Frame]) {
+        if !frames.is_empty() {
+            self.0.add(frames, 1);
+            self.bound();
         }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.0.stacks().iter().for_each(|stack| self.0.add_stack(stack));
+        self.bound();
+    }
+
+    fn bound(&mut self) {
+        if self.0.stack_count() > MAX_STACKS {
+            while self.0.stack_count() > MAX_STACKS / 2 {
+                self.0.prune_lightest();
+            }
+        }
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.0.samples
     }
 
     /// Most samples first.
     pub fn stacks(&self) -> Vec<Stack> {
-        let mut stacks = self.stacks.clone();
-        if self.others > 0 {
-            stacks.push(Stack {
-                samples: self.others,
-                frames: vec![OTHER.into()],
-                offsets: vec![0],
-            });
+        let mut stacks = self.0.stacks();
+        for stack in stacks.iter_mut().filter(|stack| stack.frames.is_empty()) {
+            stack.frames = vec![OTHER.into()];
+            stack.offsets = vec![0];
         }
-        stacks.sort_by_key(|stack| std::cmp::Reverse(stack.samples));
         stacks
     }
 
-    /// The functions in at least `percent` of the samples, deepest first.
-    pub fn functions_in(&self, percent: u64) -> Vec<&str> {
-        let mut seen: HashMap<&str, (u64, u64)> = HashMap::new();
-        for stack in &self.stacks {
-            for (from_leaf, frame) in stack.frames.iter().enumerate() {
-                if !stack.frames[..from_leaf].contains(frame) {
-                    let (samples, depths) = seen.entry(frame).or_default();
-                    *samples += stack.samples;
-                    *depths += stack.samples * (stack.frames.len() - from_leaf) as u64;
-                }
+    /// The functions in at least `least_samples`, deepest first.
+    fn functions_in(&self, least_samples: u64) -> Vec<Seen<'_>> {
+        let mut all: HashMap<&str, Seen> = HashMap::new();
+        self.0.walk(&mut |path| {
+            let depth = path.len();
+            let node = path[depth - 1];
+            let function = &*node.function;
+            // A recursive function counts once in each sample.
+            if path[..depth - 1].iter().all(|caller| caller.function != node.function) {
+                let seen = all.entry(function).or_insert(Seen { function, samples: 0, depths: 0 });
+                seen.samples += node.samples;
+                seen.depths += node.samples * depth as u64;
             }
-        }
-        let total = self.others + self.stacks.iter().map(|stack| stack.samples).sum::<u64>();
-        let mut common: Vec<_> =
-            seen.into_iter().filter(|(_, (samples, _))| samples * 100 >= total * percent).collect();
-        common.sort_by_key(|&(name, (samples, depths))| {
-            (std::cmp::Reverse(depths * 1024 / samples), name)
         });
-        common.into_iter().map(|(name, _)| name).collect()
+        let mut common: Vec<_> =
+            all.into_values().filter(|seen| seen.samples >= least_samples).collect();
+        common.sort_by_key(|seen| (Reverse(seen.depths * 1024 / seen.samples), seen.function));
+        common
     }
 
-    /// The deepest function in nearly all samples that is not a generic leaf.
+    /// The functions that are in at least half of the samples.
+    pub fn common_functions(&self) -> Vec<&str> {
+        self.functions_in(self.samples().div_ceil(2)).iter().map(|seen| seen.function).collect()
+    }
+
+    /// The deepest function that is in four samples of five, and is not generic.
     pub fn culprit(&self) -> Option<&str> {
-        self.functions_in(CULPRIT_PERCENT).into_iter().find(|frame| !is_generic(frame))
+        let samples = self.samples();
+        // A span reaches its limit with about four samples, and one of those may be a stray.
+        let strays = if samples == 4 { 1 } else { samples / 5 };
+        let mut functions =
+            self.functions_in(samples - strays).into_iter().map(|seen| seen.function);
+        functions.find(|function| !is_generic(function))
+    }
+
+    /// The functions that another run of the same path could have as its culprit. A rule's `culprit`
+    /// is matched against all of them, so that it holds from a span's first few samples on.
+    pub fn possible_culprits(&self) -> Vec<&str> {
+        /// A function that is really in only 80% of the samples is in this many in a row once in 200
+        /// runs. Each sample without it takes `SAMPLES_PER_MISS` more to make up for.
+        const CONVINCING_SAMPLES: u64 = 24;
+        const SAMPLES_PER_MISS: u64 = 20;
+        let samples = self.samples();
+        // Two fewer than half, because a few samples can easily fall outside the loop.
+        let least_samples = samples.div_ceil(2).saturating_sub(2);
+        let mut possible = Vec::new();
+        for seen in self.functions_in(least_samples) {
+            possible.push(seen.function);
+            let misses = samples - seen.samples;
+            let is_beyond_doubt = samples >= CONVINCING_SAMPLES + misses * SAMPLES_PER_MISS;
+            if is_beyond_doubt && !is_generic(seen.function) {
+                // Its callers can no longer be the culprit.
+                break;
+            }
+        }
+        possible
+    }
+
+    /// Where the time goes below `culprit`. A sample counts for its deepest function that is not
+    /// generic or, if all are, for the one that the culprit called.
+    pub fn hot(&self, culprit: &str) -> Vec<Hot> {
+        let mut samples: HashMap<Arc<str>, u64> = HashMap::new();
+        for stack in self.0.stacks() {
+            let depth = stack.frames.iter().rposition(|frame| **frame == *culprit);
+            let below = &stack.frames[..depth.unwrap_or(0)];
+            if let Some(function) = below.iter().find(|frame| !is_generic(frame)).or(below.last()) {
+                *samples.entry(function.clone()).or_default() += stack.samples;
+            }
+        }
+        let mut heaviest = Vec::from_iter(samples);
+        heaviest.sort_by_key(|(function, samples)| (Reverse(*samples), function.clone()));
+        let share =
+            |samples: u64| (samples as f64 / self.samples() as f64 * 1000.0).round() / 1000.0;
+        let hot = heaviest.into_iter().take(MAX_HOT);
+        hot.map(|(function, samples)| Hot { function, share: share(samples) }).collect()
     }
 }
 
@@ -166,8 +163,9 @@ pub mod tests {
     #[test]
     fn a_generic_leaf_is_passed_over() {
         assert_eq!(
-            profile(&[(9, "native_queued_spin_lock_slowpath _raw_spin_lock evict sys")]).culprit(),
-            Some("evict")
+            profile(&[(9, "native_queued_spin_lock_slowpath _raw_spin_lock evict_inodes sys")])
+                .culprit(),
+            Some("evict_inodes")
         );
         assert_eq!(profile(&[(9, "__memset zero_it sys")]).culprit(), Some("zero_it"));
         assert_eq!(profile(&[(9, "[unresolved] [unresolved]")]).culprit(), None);
@@ -183,8 +181,43 @@ pub mod tests {
         let mut profile = Profile::default();
         (0..5000).for_each(|leaf| profile.add(&frames(&format!("leaf{leaf} loop sys"))));
         let stacks = profile.stacks();
-        assert!(stacks.len() <= 2 * MAX_STACKS);
+        assert!(stacks.len() <= MAX_STACKS);
         assert_eq!(stacks.iter().map(|stack| stack.samples).sum::<u64>(), 5000);
         assert_eq!(profile.culprit(), Some("loop"));
+    }
+
+    #[test]
+    fn a_stall_that_follows_varied_work_is_named_for_the_stall() {
+        // The stall is varied too, and each of its stacks is rarer than any of those before it.
+        let mut profile = Profile::default();
+        for sample in 0..2000 {
+            profile.add(&frames(&format!("work{} sys", sample % 100)));
+        }
+        for sample in 0..10_000 {
+            profile.add(&frames(&format!("leaf{} stall sys", sample % 1000)));
+        }
+        assert_eq!(profile.culprit(), Some("stall"));
+    }
+
+    #[test]
+    fn split_work_has_its_heaviest_callees_in_hot() {
+        let profile = profile(&[
+            (5, "strcmp bind_set new_rule dispatch sys"),
+            (3, "vsscanf sscanf alloc_name new_set dispatch sys"),
+            (1, "memcpy dispatch sys"),
+            (1, "dispatch sys"),
+        ]);
+        assert_eq!(profile.culprit(), Some("dispatch"));
+        let hot = profile.hot("dispatch");
+        let hot: Vec<_> = hot.iter().map(|hot| (&*hot.function, hot.share)).collect();
+        assert_eq!(hot, [("bind_set", 0.5), ("alloc_name", 0.3), ("memcpy", 0.1)]);
+    }
+
+    #[test]
+    fn a_caller_is_a_possible_culprit_until_samples_rule_it_out() {
+        assert!(profile(&[(4, "callee loop sys")]).possible_culprits().contains(&"loop"));
+        assert_eq!(profile(&[(40, "callee loop sys")]).possible_culprits(), ["callee"]);
+        let stray = profile(&[(2, "rare loop sys"), (38, "loop sys")]);
+        assert_eq!(stray.possible_culprits(), ["loop"]);
     }
 }

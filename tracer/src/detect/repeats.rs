@@ -1,22 +1,53 @@
-//! Storm control: repeats of one culprit become one record with a count.
+//! Storm control: repeats of one culprit in one process become one record with a count.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use tracer_common::Kind;
 
-use crate::incident::{Incident, Severity, State, Trigger};
+use crate::incident::{Incident, Severity, State, Task, Trigger};
+use crate::text::instance;
 
 const WINDOW_NS: u64 = 60_000_000_000;
-/// In each window, this many incidents of one culprit are written in full, and this many in all.
+/// In each window, this many incidents of one group are written in full, and this many in all.
 const EACH_IN_FULL: u32 = 3;
 const ALL_IN_FULL: u32 = 60;
-/// Further culprits share one count.
+/// Further groups share one count.
 const MAX_GROUPS: usize = 60;
 /// An incident that is still open after this long may never end, so it is written after all.
 const LONGEST_HOLD_NS: u64 = 10_000_000_000;
 const RELEASE_GAP_NS: u64 = 1_000_000_000;
 
-type Likeness = (Kind, Trigger, String, Option<String>);
+/// As many as the metrics have series for.
+const MAX_OTHER_CULPRITS: usize = 256;
+
+/// What incidents must share to be repeats of each other.
+#[derive(PartialEq, Eq, Hash)]
+struct Likeness {
+    kind: Kind,
+    trigger: Trigger,
+    name: String,
+    culprit: Option<String>,
+    process: Option<String>,
+}
+
+impl Likeness {
+    fn of(incident: &Incident) -> Self {
+        let process = &incident.task.process;
+        let process = match incident.kind {
+            // An interrupt belongs to no process, whichever it lands on.
+            Kind::Hardirq | Kind::Softirq => None,
+            Kind::Work | Kind::Kthread => Some(instance::strip_kernel_thread(process)),
+            Kind::Syscall | Kind::Fault | Kind::Return => Some(process.clone()),
+        };
+        Self {
+            kind: incident.kind,
+            trigger: incident.trigger,
+            name: incident.name.clone(),
+            culprit: incident.culprit.clone(),
+            process,
+        }
+    }
+}
 
 #[derive(Default)]
 struct Group {
@@ -24,6 +55,35 @@ struct Group {
     folded: u64,
     /// The longest of the folded incidents, which stands for them all.
     longest: Option<Incident>,
+    /// The culprits under which the metrics have counted them.
+    culprits: BTreeSet<String>,
+    /// Whether they are of more than one process, which happens only once there are too many groups.
+    is_mixed: bool,
+}
+
+impl Group {
+    fn fold(&mut self, incident: &Incident) {
+        self.folded += 1;
+        let room = MAX_OTHER_CULPRITS.saturating_sub(self.culprits.len());
+        self.culprits.extend(incident.culprit_labels().take(room).map(str::to_owned));
+        let longest = self.longest.get_or_insert_with(|| incident.clone());
+        self.is_mixed |= Likeness::of(longest).process != Likeness::of(incident).process;
+        if incident.judged_ns() > longest.judged_ns() {
+            longest.clone_from(incident);
+        }
+    }
+
+    /// The record that stands for the folded incidents, if there are any.
+    fn summary(mut self) -> Option<Incident> {
+        let mut summary = self.longest?;
+        summary.repeats = self.folded - 1;
+        self.culprits.remove(summary.culprit_label());
+        summary.other_culprits = Vec::from_iter(self.culprits);
+        if self.is_mixed {
+            summary.task = Task::various();
+        }
+        Some(summary)
+    }
 }
 
 /// Only `slow` incidents are folded. A lockup takes seconds of a CPU, which bounds their rate.
@@ -42,41 +102,41 @@ impl RepeatLimiter {
     /// Whether to write this record. One that is held back is counted when it closes.
     pub fn admit(&mut self, incident: &Incident, now_ns: u64) -> bool {
         let was_held = self.held.remove(&incident.id).is_some();
-        let mut show = self.shown.remove(&incident.id) || incident.severity == Severity::Lockup;
-        if !show {
-            if self.groups.is_empty() {
-                self.window_started_ns = now_ns;
-            }
-            let likeness = Some((
-                incident.kind,
-                incident.trigger,
-                incident.name.clone(),
-                incident.culprit.clone(),
-            ));
-            let has_room = self.groups.len() < MAX_GROUPS || self.groups.contains_key(&likeness);
-            let group = self.groups.entry(likeness.filter(|_| has_room)).or_default();
-            show =
-                !was_held && has_room && group.written < EACH_IN_FULL && self.written < ALL_IN_FULL;
-            if show {
-                group.written += 1;
-                self.written += 1;
-            } else if incident.state != State::Open {
-                group.folded += 1;
-                if group
-                    .longest
-                    .as_ref()
-                    .is_none_or(|longest| incident.judged_ns() > longest.judged_ns())
-                {
-                    group.longest = Some(incident.clone());
-                }
-            }
-        }
+        let was_shown = self.shown.remove(&incident.id);
+        let show = was_shown
+            || incident.severity == Severity::Lockup
+            || self.admit_to_group(incident, was_held, now_ns);
         if incident.state == State::Open && show {
             self.shown.insert(incident.id.clone());
         } else if incident.state == State::Open {
             self.held.insert(incident.id.clone(), (now_ns, incident.clone()));
         }
         show
+    }
+
+    fn admit_to_group(&mut self, incident: &Incident, was_held: bool, now_ns: u64) -> bool {
+        if self.groups.is_empty() {
+            self.window_started_ns = now_ns;
+        }
+        let likeness = Some(Likeness::of(incident));
+        let has_room = self.groups.len() < MAX_GROUPS || self.groups.contains_key(&likeness);
+        let group = self.groups.entry(likeness.filter(|_| has_room)).or_default();
+        let is_within_quota = group.written < EACH_IN_FULL && self.written < ALL_IN_FULL;
+        if !was_held && has_room && is_within_quota {
+            group.written += 1;
+            self.written += 1;
+            return true;
+        }
+        if incident.state != State::Open {
+            group.fold(incident);
+        }
+        false
+    }
+
+    /// Whether an open incident may yet be folded. Its id would then lead nowhere, so it must not
+    /// be shown.
+    pub fn is_held(&self, id: &str) -> bool {
+        self.held.contains_key(id)
     }
 
     /// The incident that has been held back for longest, if that is too long; one a second at most.
@@ -98,12 +158,7 @@ impl RepeatLimiter {
             return Vec::new();
         }
         self.written = 0;
-        self.groups
-            .drain()
-            .filter_map(|(_, group)| {
-                Some(Incident { repeats: group.folded.checked_sub(1)?, ..group.longest? })
-            })
-            .collect()
+        self.groups.drain().filter_map(|(_, group)| group.summary()).collect()
     }
 }
 
@@ -152,6 +207,32 @@ mod tests {
             written + summaries.iter().map(|incident| 1 + incident.repeats).sum::<u64>(),
             1000
         );
+    }
+
+    #[test]
+    fn no_incident_is_filed_under_another_process() {
+        let mut limiter = RepeatLimiter::default();
+        let processes = (0..200).map(|number| format!("program{number}"));
+        for (number, process) in (0..).zip(processes.flat_map(|name| vec![name; 5])) {
+            let mut incident = numbered(number, State::Closed);
+            incident.task.process = process;
+            limiter.admit(&incident, 0);
+        }
+        let summaries = limiter.flush(u64::MAX);
+        let (various, named): (Vec<_>, Vec<_>) =
+            summaries.iter().partition(|summary| summary.task.is_various());
+        assert_eq!((various.len(), named.len()), (1, MAX_GROUPS));
+        assert!(named.iter().all(|summary| summary.repeats < 5));
+    }
+
+    #[test]
+    fn a_summary_keeps_the_culprits_that_its_repeats_were_counted_under() {
+        let mut limiter = RepeatLimiter::default();
+        for number in 0..5 {
+            let other_culprits = vec![format!("early{number}")];
+            limiter.admit(&Incident { other_culprits, ..numbered(number, State::Closed) }, 0);
+        }
+        assert_eq!(limiter.flush(u64::MAX)[0].other_culprits, ["early3", "early4"]);
     }
 
     #[test]

@@ -80,6 +80,8 @@ impl KernelFeatures {
             task_min_flt: need("task_struct.min_flt")?,
             task_maj_flt: need("task_struct.maj_flt")?,
             task_thread_flags: need("task_struct.thread_info.flags")?,
+            task_signal: need("task_struct.signal")?,
+            signal_exit_code: need("signal_struct.group_exit_code")?,
             task_mm: need("task_struct.mm")?,
             mm_start_code: need("mm_struct.start_code")?,
             mm_start_stack: need("mm_struct.start_stack")?,

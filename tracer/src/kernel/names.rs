@@ -20,6 +20,17 @@ pub fn syscall(number: u64, compat: bool) -> String {
     )
 }
 
+/// The names of all the syscalls that kspan knows on this architecture, 32-bit ones included.
+pub fn all_syscalls() -> Vec<&'static str> {
+    let mut names: Vec<_> = syscalls::Sysno::iter().map(|call| call.name()).collect();
+    if cfg!(target_arch = "x86_64") {
+        names.extend(syscalls::x86::Sysno::iter().map(|call| call.name()));
+    } else {
+        names.extend(syscalls::arm::Sysno::iter().map(|call| call.name()));
+    }
+    names.into_iter().map(|name| name.trim_start_matches("r#")).collect()
+}
+
 pub fn softirq(vector: u64) -> &'static str {
     const NAMES: [&str; 10] = [
         "HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER",

@@ -6,24 +6,51 @@ use wildmatch::WildMatch;
 
 use super::value::OneOrMany;
 
+/// The kernel keeps this many bytes of a task's name.
+const COMM_BYTES: usize = 15;
+
 /// Alternatives. With none, the condition is not set.
 #[derive(Clone, Debug, Default)]
-pub struct Patterns(Vec<WildMatch>);
+pub struct Patterns {
+    globs: Vec<WildMatch>,
+    /// For names of tasks: the beginnings of the globs, which a name that was cut short may match.
+    beginnings: Vec<WildMatch>,
+}
+
+/// The beginnings of a glob that say enough of a name to go by, and that fit in what is kept of one.
+fn beginnings(glob: &str) -> impl Iterator<Item = WildMatch> {
+    const LEAST_CHARACTERS: usize = 3;
+    let characters = glob.char_indices().filter(|(_, character)| *character != '*');
+    let ends = characters.map(|(at, character)| at + character.len_utf8());
+    ends.take(COMM_BYTES).skip(LEAST_CHARACTERS - 1).flat_map(|end| {
+        let star = glob[end..].starts_with('*').then(|| WildMatch::new(&glob[..=end]));
+        star.into_iter().chain([WildMatch::new(&glob[..end])])
+    })
+}
+
+/// What is whole of a name that may have been cut short, or `None` if it cannot have been.
+fn cut_name(name: &str) -> Option<&str> {
+    // The bytes of a character that was cut in two are each shown as `\xNN`.
+    let mut whole = name;
+    let mut odd_bytes = 0;
+    while let Some((before, _)) = whole.rsplit_once(r"\x").filter(|(_, hex)| hex.len() == 2) {
+        whole = before;
+        odd_bytes += 1;
+    }
+    (whole.len() + odd_bytes >= COMM_BYTES).then_some(whole)
+}
 
 impl Patterns {
     pub fn new(globs: impl IntoIterator<Item = String>) -> Self {
-        Self(globs.into_iter().map(|glob| WildMatch::new(&glob)).collect())
+        let globs = globs.into_iter().map(|glob| WildMatch::new(&glob)).collect();
+        Self { globs, beginnings: Vec::new() }
     }
 
-    /// The kernel keeps 15 bytes of a name, so a longer one would never match. An odd byte is shown
-    /// as four, so a name that is copied from kspan's output can be longer.
-    pub fn comms(names: Vec<String>) -> Self {
-        Self::new(names.into_iter().map(|mut name| {
-            if !name.contains('*') && !name.contains(r"\x") {
-                name.truncate(name.floor_char_boundary(15));
-            }
-            name
-        }))
+    /// Matches the names of tasks. One that the kernel may have cut short matches if the whole name
+    /// could have.
+    pub fn comms(globs: Vec<String>) -> Self {
+        let beginnings = globs.iter().flat_map(|glob| beginnings(glob)).collect();
+        Self { beginnings, ..Self::new(globs) }
     }
 
     /// Matches the named cgroups, and those below them.
@@ -41,16 +68,29 @@ impl Patterns {
     }
 
     pub fn is_set(&self) -> bool {
-        !self.0.is_empty()
+        !self.globs.is_empty()
+    }
+
+    /// Whether the condition is unset, or no more than a star. Every cgroup is below `/`.
+    pub fn allows_anything(&self) -> bool {
+        !self.is_set() || self.each().any(|glob| matches!(glob.pattern_chars(), ['*'] | ['/', '*']))
     }
 
     /// Whether the condition is unset, or met by one of `texts`.
     pub fn allows<'a>(&self, texts: impl IntoIterator<Item = &'a str>) -> bool {
-        !self.is_set() || texts.into_iter().any(|text| self.0.iter().any(|glob| glob.matches(text)))
+        !self.is_set() || texts.into_iter().any(|text| self.matches(text))
+    }
+
+    fn matches(&self, text: &str) -> bool {
+        let matches_if_cut = || {
+            cut_name(text).is_some_and(|name| self.beginnings.iter().any(|glob| glob.matches(name)))
+        };
+        self.each().any(|glob| glob.matches(text))
+            || (!self.beginnings.is_empty() && matches_if_cut())
     }
 
     pub fn each(&self) -> impl Iterator<Item = &WildMatch> {
-        self.0.iter()
+        self.globs.iter()
     }
 }
 
@@ -84,6 +124,19 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_glob_matches_a_name_that_the_kernel_has_cut() {
+        let matches = |glob: &str, name| Patterns::comms(vec![glob.into()]).allows([name]);
+        for glob in ["systemd-journald", "systemd-journald*", "*-journald", "s?stemd-*d"] {
+            assert!(matches(glob, "systemd-journal"), "{glob}");
+        }
+        assert!(matches("fourteen-bytes\u{e9}", r"fourteen-bytes\xc3"));
+        for glob in ["systemd", "systemd-resolved*", "*-resolved", "*l-x"] {
+            assert!(!matches(glob, "systemd-journal"), "{glob}");
+        }
+        assert!(!matches("postgres*d", "postgres") && !matches("postgresql", "postgres"));
+    }
 
     proptest! {
         #![proptest_config(crate::seeded(500))]

@@ -1,11 +1,14 @@
 //! Rules give the spans that they match other limits, cap their severity or ignore them.
 
+use std::sync::Arc;
+
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use tracer_common::Kind;
 
 use super::{Interval, Limits, Patterns, pattern, value};
 use crate::incident::{Severity, Task};
+use crate::text::untrusted;
 
 /// They follow the user's own, which can therefore override them.
 pub const DEFAULT_RULES: &str = include_str!("default_rules.toml");
@@ -15,9 +18,43 @@ pub struct Subject<'a> {
     pub kind: Kind,
     pub name: &'a str,
     pub task: &'a Task,
-    pub culprit: Option<&'a str>,
+    /// The culprit, and the functions that may yet turn out to be it.
+    pub culprits: &'a [&'a str],
     /// The functions that are in at least half of the samples.
     pub stack: &'a [&'a str],
+}
+
+impl Subject<'_> {
+    /// Whether this is an interrupt that merely landed on its task.
+    fn is_a_passing_interrupt(&self) -> bool {
+        // These threads exist to run softirqs, so a rule for them means those.
+        let is_softirq_thread =
+            ["ksoftirqd/", "ktimers/"].iter().any(|name| self.task.comm.starts_with(name));
+        self.kind == Kind::Hardirq || (self.kind == Kind::Softirq && !is_softirq_thread)
+    }
+}
+
+/// How a span is judged: by a rule's settings, with the general ones for the rest.
+#[derive(Clone, Debug)]
+pub struct Effect {
+    pub limits: Limits,
+    pub max_severity: Severity,
+    pub ignore: bool,
+    pub unless_starving: bool,
+    pub reason: Option<Arc<str>>,
+}
+
+impl Effect {
+    /// The effect where no rule matches.
+    pub fn of(limits: Limits) -> Self {
+        Self {
+            limits,
+            max_severity: Severity::Lockup,
+            ignore: false,
+            unless_starving: false,
+            reason: None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,11 +77,11 @@ impl<'de> Deserialize<'de> for KernelLimit {
 #[serde(default, deny_unknown_fields)]
 pub struct Rule {
     /// Why the rule exists; incidents that it applies to carry this.
-    pub reason: Option<String>,
+    reason: Option<String>,
 
     #[serde(deserialize_with = "kinds")]
-    kind: Patterns,
-    name: Patterns,
+    pub(super) kind: Patterns,
+    pub(super) name: Patterns,
     #[serde(alias = "comm", deserialize_with = "pattern::deserialize_comms")]
     process: Patterns,
     #[serde(deserialize_with = "pattern::deserialize_cgroups")]
@@ -55,10 +92,10 @@ pub struct Rule {
     max_kernel_time: Option<KernelLimit>,
     lockup_time: Option<Interval>,
     max_total_time: Option<Interval>,
-    pub max_severity: Option<Severity>,
-    pub ignore: bool,
+    max_severity: Option<Severity>,
+    ignore: bool,
     /// `ignore` and `max_severity` give way once the span has kept others off its CPU for `lockup_time`.
-    pub unless_starving: bool,
+    unless_starving: bool,
 }
 
 fn kinds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Patterns, D::Error> {
@@ -82,10 +119,40 @@ impl Rule {
     pub fn matches(&self, subject: &Subject) -> bool {
         self.kind.allows([subject.kind.label()])
             && self.name.allows(spellings(subject.name))
-            && self.process.allows([subject.task.comm.as_str(), &subject.task.process])
-            && self.cgroup.allows(subject.task.cgroup.as_deref())
-            && self.culprit.allows(subject.culprit.into_iter().flat_map(spellings))
+            && self.matches_task(subject)
+            && self.culprit.allows(subject.culprits.iter().flat_map(|frame| spellings(frame)))
             && self.stack.allows(subject.stack.iter().flat_map(|frame| spellings(frame)))
+    }
+
+    fn matches_task(&self, subject: &Subject) -> bool {
+        let names_a_task = self.process.is_set() || self.cgroup.is_set();
+        if names_a_task && self.kind.allows_anything() && subject.is_a_passing_interrupt() {
+            return false;
+        }
+        let task = subject.task;
+        self.process.allows([task.comm.as_str(), &task.process])
+            && self.cgroup.allows(task.cgroup.as_deref())
+    }
+
+    pub(super) fn matches_everything(&self) -> bool {
+        let conditions =
+            [&self.kind, &self.name, &self.process, &self.cgroup, &self.culprit, &self.stack];
+        conditions.into_iter().all(Patterns::allows_anything)
+    }
+
+    /// Whether the rule gives either of the limits on a stretch.
+    pub(super) fn limits_stretches(&self) -> bool {
+        self.max_kernel_time.is_some() || self.lockup_time.is_some()
+    }
+
+    pub fn effect(&self, general: Limits) -> Effect {
+        Effect {
+            limits: self.limits(general),
+            max_severity: self.max_severity.unwrap_or(Severity::Lockup),
+            ignore: self.ignore,
+            unless_starving: self.unless_starving,
+            reason: self.reason.as_ref().map(|reason| untrusted::text(reason.as_bytes()).into()),
+        }
     }
 
     pub fn limits(&self, general: Limits) -> Limits {

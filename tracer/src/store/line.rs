@@ -28,12 +28,24 @@ pub struct Head {
     pub process: String,
     pub cgroup: Option<String>,
     pub culprit: Option<String>,
+    #[serde(default)]
+    pub other_culprits: Vec<String>,
 }
 
 impl From<&Incident> for Head {
     fn from(incident: &Incident) -> Self {
         let Incident {
-            id, state, severity, trigger, started_at, kind, name, task, culprit, ..
+            id,
+            state,
+            severity,
+            trigger,
+            started_at,
+            kind,
+            name,
+            task,
+            culprit,
+            other_culprits,
+            ..
         } = incident.clone();
         let Task { comm, process, cgroup, .. } = task;
         Self {
@@ -48,6 +60,7 @@ impl From<&Incident> for Head {
             process,
             cgroup,
             culprit,
+            other_culprits,
         }
     }
 }

@@ -91,7 +91,9 @@ impl Query {
         let tasks =
             Filter::new(Vec::new(), Vec::from_iter(self.comm.clone()), self.cgroup.as_slice());
         move |head| {
-            let blamed = head.culprit.as_deref().unwrap_or("unknown");
+            let mut blamed = std::iter::once(head.culprit.as_deref().unwrap_or("unknown"))
+                .chain(head.other_culprits.iter().map(String::as_str))
+                .flat_map(|function| [function, bare_function(function)]);
             self.kind.is_none_or(|kind| kind == head.kind)
                 && self.severity.is_none_or(|severity| severity == head.severity)
                 && self.state.is_none_or(|state| state == head.state)
@@ -99,9 +101,7 @@ impl Query {
                 && self.since.is_none_or(|since| head.started_at >= since.0)
                 && self.until.is_none_or(|until| head.started_at < until.0)
                 && name.as_ref().is_none_or(|glob| glob.matches(&head.name))
-                && culprit
-                    .as_ref()
-                    .is_none_or(|glob| glob.matches(blamed) || glob.matches(bare_function(blamed)))
+                && culprit.as_ref().is_none_or(|glob| blamed.any(|function| glob.matches(function)))
                 && tasks.allows(&Task {
                     comm: head.comm.clone(),
                     process: head.process.clone(),

@@ -67,6 +67,8 @@ impl SymbolTable {
             _ => {}
         }
         if matches!(kind, "t" | "T" | "w" | "W") {
+            // These mark the padding before a function, which call depth tracking runs as its start.
+            let name = name.trim_start_matches("__pfx_").trim_start_matches("__cfi_");
             let start = self.names.len() as u32;
             match name.split_once('\t') {
                 Some((symbol, module)) => self.names.extend([symbol, " ", module]),
@@ -107,7 +109,10 @@ impl SymbolTable {
     /// A function ends where the next one starts.
     fn extents(&self, names: &[&str]) -> Vec<AddressRange> {
         let pairs = self.functions.array_windows();
-        let named = pairs.filter(|[(_, place), _]| names.contains(&self.name(place)));
+        // The padding before a function has its name too.
+        let named = pairs.filter(|[(_, place), (_, next)]| {
+            names.contains(&self.name(place)) && self.name(place) != self.name(next)
+        });
         named
             .map(|[(start, _), (end, _)]| AddressRange { start: *start, length: end - start })
             .collect()
@@ -151,6 +156,14 @@ mod tests {
         for address in [0xfff, 0x1091, 0x88_0000] {
             assert_eq!(table().function_at(address), None, "{address:x}");
         }
+    }
+
+    #[test]
+    fn the_padding_before_a_function_has_its_name_and_is_no_part_of_its_extent() {
+        let listing = "1000 T _stext\n1010 T __pfx_el0_da\n1020 T el0_da\n1040 T _etext\n";
+        let table = SymbolTable::parse(listing.as_bytes()).unwrap();
+        assert_eq!(table.function_at(0x1015).unwrap().0, "el0_da");
+        assert_eq!(table.extents(&["el0_da"]), [AddressRange { start: 0x1020, length: 0x20 }]);
     }
 
     #[test]

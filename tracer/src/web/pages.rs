@@ -99,10 +99,11 @@ impl Site {
     }
 
     fn find(&self, store: &Reader, id: &str) -> Result<Incident> {
-        let mut incident = store.get(id)?.or_else(|| self.status.open_incident(id)).ok_or_else(|| {
-            let reason = "no incident has this id; it may have aged out of the store, or been folded into a repeat";
-            Refusal(StatusCode::NOT_FOUND, reason.into())
-        })?;
+        let mut incident =
+            store.get(id)?.or_else(|| self.status.open_incident(id)).ok_or_else(|| {
+                let reason = "no incident has this id; it may have aged out of the store";
+                Refusal(StatusCode::NOT_FOUND, reason.into())
+            })?;
         self.refresh(&mut incident);
         Ok(incident)
     }

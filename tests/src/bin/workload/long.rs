@@ -75,6 +75,40 @@ pub fn exit(mib: usize, killed: bool) -> Value {
     json!({ "child": child })
 }
 
+/// A large child exits with 0 from one thread, and another is the last to go and frees its memory.
+pub fn threaded_exit(mib: usize) -> Value {
+    let child = sys::fork(|| {
+        sys::small_pages(mib * MIB, 0);
+        // On one CPU, a thread of the idle class gets to die only once the first has gone.
+        sys::pin(0);
+        std::thread::spawn(|| {
+            let priority = 0i32;
+            call!(SYS_sched_setscheduler, 0, libc::SCHED_IDLE, &raw const priority);
+            std::thread::sleep(Duration::MAX);
+        });
+        std::thread::sleep(Duration::from_millis(200));
+    });
+    assert_eq!(sys::reap(child), 0);
+    json!({ "child": child })
+}
+
+/// Loads a ruleset with this many anonymous sets, which takes quadratic time in one `sendmsg`.
+pub fn nft_sets(count: usize) -> Value {
+    call!(SYS_unshare, libc::CLONE_NEWNET);
+    let chain = |number| {
+        let ports = format!("{{ {}, {} }}", number + 1, number + 30_000);
+        format!("chain c{number} {{\ntcp dport {ports} accept\n}}\n")
+    };
+    load_ruleset(&format!("table ip t {{\n{}}}\n", (0..count).map(chain).collect::<String>()));
+    json!({})
+}
+
+fn load_ruleset(rules: &str) {
+    let mut nft = Command::new("nft").args(["-f", "-"]).stdin(Stdio::piped()).spawn().unwrap();
+    nft.stdin.take().unwrap().write_all(rules.as_bytes()).unwrap();
+    assert!(nft.wait().unwrap().success());
+}
+
 /// Mounts a tmpfs that only this process sees, and enters it.
 fn private_tmpfs() -> CString {
     call!(SYS_unshare, libc::CLONE_NEWNS);
@@ -136,9 +170,7 @@ pub fn softirq(jumps: usize) -> Value {
         "table ip t {{\nchain misses {{\n{misses}}}\nchain input {{\ntype filter hook input priority 0\n{}}}\n}}\n",
         "jump misses\n".repeat(jumps)
     );
-    let mut nft = Command::new("nft").args(["-f", "-"]).stdin(Stdio::piped()).spawn().unwrap();
-    nft.stdin.take().unwrap().write_all(rules.as_bytes()).unwrap();
-    assert!(nft.wait().unwrap().success());
+    load_ruleset(&rules);
 
     let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
     measure(|| _ = socket.send_to(b"x", socket.local_addr().unwrap()).unwrap())

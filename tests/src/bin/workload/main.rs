@@ -4,6 +4,8 @@
 
 #![expect(clippy::unwrap_used, reason = "a panic is how a workload fails")]
 
+#[cfg(target_arch = "x86_64")]
+mod emulated;
 mod endless;
 mod harmless;
 mod kvm;
@@ -41,6 +43,10 @@ fn main() {
         "munmap" => long::munmap(number(1)),
         "exit" => long::exit(number(1), false),
         "killed" => long::exit(number(1), true),
+        "threaded-exit" => long::threaded_exit(number(1)),
+        "nft-sets" => long::nft_sets(number(1)),
+        #[cfg(target_arch = "x86_64")]
+        "vsyscalls" => emulated::vsyscalls(millis(1)),
         "umount" => long::umount(number(1)),
         "softirq" => long::softirq(number(1)),
         "work" => long::work(number(1)),

@@ -48,7 +48,7 @@ fn summary(incident: &Incident, store: &Reader, sources: &mut Sources) -> Result
     if let Some(stack) = incident.stacks.first() {
         let places = sources.stack(incident, stack);
         if !places.iter().all(Vec::is_empty) {
-            row("source", "of one sample of the stack above:");
+            row("source", "of one sample of the commonest stack, leaf first:");
             stack_lines(stack, &places).iter().for_each(|line| row("", &format!("  {line}")));
         }
     }

@@ -15,7 +15,7 @@ const MAX_LAST_SERIES: usize = 50;
 const MAX_CULPRIT_SERIES: usize = 200 - Kind::COUNT;
 /// A culprit that has been quiet this long gives its series to a new one that needs it.
 const CULPRIT_EXPIRY: Duration = Duration::from_secs(3600);
-/// An open incident's time goes to its culprit only from here on, when that has settled.
+/// A shorter incident is charged only when it closes, to the culprit that all its samples show.
 const SETTLED_NS: u64 = 5_000_000_000;
 
 /// A moment by both clocks. The wall clock can be wrong, so it is only shown, and decides nothing.
@@ -44,6 +44,8 @@ pub struct IncidentMetrics {
 struct Open {
     kind: Kind,
     severity: Severity,
+    /// The culprit of its last record. The store has that record, and not what has been sampled since.
+    culprit: String,
     charged_ns: u64,
 }
 
@@ -73,9 +75,10 @@ impl IncidentMetrics {
         }
         let charged_ns = self.open.remove(&incident.id).map_or(0, |open| open.charged_ns);
         if incident.state == State::Open {
-            self.open.insert(incident.id.clone(), Open { kind, severity, charged_ns });
+            let culprit = incident.culprit_label().to_owned();
+            self.open.insert(incident.id.clone(), Open { kind, severity, culprit, charged_ns });
         } else {
-            self.charge(incident, charged_ns, now);
+            self.charge(incident, incident.culprit_label().to_owned(), charged_ns, now);
         }
     }
 
@@ -85,14 +88,15 @@ impl IncidentMetrics {
             if let Some(known) = self.open.get_mut(&incident.id) {
                 let charged_ns = known.charged_ns;
                 known.charged_ns = charged_ns.max(incident.judged_ns());
-                self.charge(incident, charged_ns, now);
+                let culprit = known.culprit.clone();
+                self.charge(incident, culprit, charged_ns, now);
             }
         }
     }
 
-    fn charge(&mut self, incident: &Incident, charged_ns: u64, now: Now) {
+    fn charge(&mut self, incident: &Incident, culprit: String, charged_ns: u64, now: Now) {
         let now = now.uptime;
-        let key = (incident.kind, incident.name.clone(), incident.culprit_label().to_owned());
+        let key = (incident.kind, incident.name.clone(), culprit);
         let has_room = |culprits: &BTreeMap<_, _>| {
             culprits.len() < MAX_CULPRIT_SERIES || culprits.contains_key(&key)
         };

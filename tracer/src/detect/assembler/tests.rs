@@ -1,3 +1,5 @@
+mod judging;
+
 use tracer_common::{Kind, Stretch, Times};
 
 use super::*;
@@ -38,6 +40,7 @@ impl Bench {
             needs_exit_hook: false,
             vcpu: false,
             all_cpus_stalled: false,
+            on_nohz_full_cpu: false,
             stack: frames("leaf root"),
             user_addresses: Vec::new(),
         };
@@ -179,6 +182,7 @@ fn a_stall_after_a_pause_in_the_same_span_gets_its_culprit() {
 fn the_unsampled_end_of_a_stretch_does_not_report_it_again() {
     let mut bench = Bench::new(Kind::Fault, "page_fault", "");
     (bench.span.estimated, bench.span.rests_on_samples) = (true, true);
+    bench.span.stack = frames("clear_huge_page handle_mm_fault");
     bench.run(150, Event::Sample);
     bench.run(15, Event::Sleep);
     only(bench.wait(5000), State::Closed, Severity::Slow, Trigger::KernelTime);
@@ -320,7 +324,8 @@ fn on_demand_a_suspect_is_reported_once_it_passes_the_limit_under_the_hook() {
 #[test]
 fn a_call_is_an_incident_of_its_own_that_blames_the_watched_function() {
     let mut bench = Bench::new(Kind::Syscall, "fsync", "");
-    Arc::make_mut(&mut bench.assembler.policy).watches.push("root=50us".parse().unwrap());
+    let watches = vec!["root=50us".parse().unwrap()];
+    bench.assembler.set_policy(Arc::new(Policy { watches, ..Policy::with_rules("") }));
     bench.span.handler = Some("root [ext4]".into());
     let call =
         only(bench.run(1, Event::Function), State::Closed, Severity::Slow, Trigger::Function);

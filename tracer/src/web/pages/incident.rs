@@ -56,9 +56,7 @@ impl<'a> IncidentPage<'a> {
                 format!("{}, preemption {}", incident.kernel_release, incident.preempt_model),
             ),
         ];
-        if !matches!(incident.trigger, Trigger::IrqStorm | Trigger::Function)
-            && incident.kind != Kind::Hardirq
-        {
+        if incident.counts_preemptions() {
             let longest = readable(incident.longest_unpreempted_ns);
             facts.push((
                 "Preemptions",

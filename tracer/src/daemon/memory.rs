@@ -1,0 +1,21 @@
+//! Reading BTF and symbols takes tens of megabytes for a moment, which glibc would keep.
+
+/// Has every block of a megabyte or more given back when it is freed. By default glibc raises that
+/// size to the largest block so far, so each new reading of the symbols would grow the daemon.
+pub fn return_large_blocks() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes no pointer.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20)
+    };
+}
+
+/// Gives back what is left of start-up. This is done only once, since it interrupts the other CPUs
+/// and waits for them.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

@@ -1,0 +1,72 @@
+//! One stretch of a span, which is judged by its own length and its own samples.
+
+use tracer_common::Stretch;
+
+use crate::detect::Observation;
+use crate::detect::judge::{Evidence, Judge, MatchedRule, Verdict, judge_stretch};
+use crate::detect::profile::Profile;
+
+#[derive(Default)]
+pub struct SampledStretch {
+    /// The span's kernel time before this stretch began, which tells it from every other.
+    pub starts_at_ns: u64,
+    pub length: Stretch,
+    pub is_over: bool,
+    pub samples: Profile,
+    /// How many of the samples show work that can take long; see `Observation::needs_stack_proof`.
+    working_samples: u64,
+    pub rule: MatchedRule,
+    /// The worst so far. A verdict is never taken back.
+    pub verdict: Option<Verdict>,
+}
+
+impl SampledStretch {
+    /// Takes in a record of this stretch.
+    pub fn update(&mut self, record: &Observation) {
+        self.length = record.times.current;
+        self.samples.add(&record.stack);
+        if record.needs_stack_proof() && record.shows_long_work() {
+            self.working_samples += 1;
+        }
+    }
+
+    /// The last word on a stretch is by the rule that all its samples match.
+    pub fn end(&mut self) {
+        self.is_over = true;
+        self.rule.expire();
+    }
+
+    /// Only `proven_ns` of the span's time is certainly not a run of short spans.
+    pub fn judge(&mut self, span: &Observation, proven_ns: u64, judge: &Judge) {
+        let mostly_works = self.working_samples * 2 >= self.samples.samples().max(1);
+        if self.length.kernel_ns < judge.least_stretch_ns
+            || (span.needs_stack_proof() && !mostly_works)
+        {
+            return;
+        }
+        let evidence = Evidence {
+            // User code cannot keep the sampler away, so unsampled time needs no proof.
+            kernel_ns: self.length.kernel_ns.min(proven_ns.max(self.length.unsampled_ns)),
+            confirmed_ns: self.length.confirmed_ns().min(proven_ns),
+            starving_ns: span.times.starving_ns.min(proven_ns),
+            is_over: self.is_over,
+        };
+        let rank = self.verdict.as_ref().map(Verdict::rank);
+        let worse = self.rule.verdict(
+            self.samples.samples(),
+            || judge.effect(span, &self.samples),
+            |effect| judge_stretch(evidence, effect).filter(|verdict| Some(verdict.rank()) > rank),
+        );
+        self.verdict = worse.or(self.verdict.take());
+    }
+
+    /// Whether it was long enough to be judged, and a rule says to ignore it.
+    pub fn is_pardoned(&self) -> bool {
+        self.verdict.is_none() && self.rule.effect.as_ref().is_some_and(|effect| effect.ignore)
+    }
+
+    /// Orders stretches from the harmless to the worst.
+    pub fn badness(&self) -> impl Ord + use<> {
+        (self.verdict.as_ref().map(Verdict::rank), self.length.kernel_ns)
+    }
+}

@@ -1,0 +1,157 @@
+//! Stacks merged from their outermost frames into one tree.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use super::{Frame, Stack};
+
+/// A function, as reached through one chain of callers. The root stands for no function.
+#[derive(Clone, Debug, Default)]
+pub struct CallTree {
+    pub function: Arc<str>,
+    /// The samples in this function and in its callees.
+    pub samples: u64,
+    pub callees: Vec<CallTree>,
+    /// The samples whose stacks end here.
+    own_samples: u64,
+    /// How far into this function one of those was.
+    own_offset: u32,
+    /// How far into the caller one call of this function was.
+    call_offset: u32,
+    /// The most samples that pruning may have taken from this node before it was last added.
+    pruned_before: u64,
+}
+
+impl CallTree {
+    pub fn of(stacks: &[Stack]) -> Self {
+        let mut tree = Self::default();
+        stacks.iter().for_each(|stack| tree.add_stack(stack));
+        tree
+    }
+
+    pub fn add_stack(&mut self, stack: &Stack) {
+        let frames = stack.frames.iter().enumerate().map(|(depth, function)| Frame {
+            function: function.clone(),
+            offset: stack.offsets.get(depth).copied().unwrap_or(0),
+        });
+        self.add(&frames.collect::<Vec<_>>(), stack.samples);
+    }
+
+    /// Adds samples of a stack whose leaf comes first.
+    pub fn add(&mut self, frames: &[Frame], samples: u64) {
+        // The root keeps the weight of the heaviest leaf that was ever pruned.
+        let pruned_before = self.pruned_before;
+        let mut node = self;
+        let mut offset = 0;
+        for frame in frames.iter().rev() {
+            node.samples += samples;
+            let known = node.callees.iter().position(|callee| callee.function == frame.function);
+            let index = known.unwrap_or_else(|| {
+                let function = frame.function.clone();
+                let callee =
+                    Self { function, call_offset: offset, pruned_before, ..Self::default() };
+                node.callees.push(callee);
+                node.callees.len() - 1
+            });
+            node = &mut node.callees[index];
+            offset = frame.offset;
+        }
+        node.samples += samples;
+        node.add_own(samples, offset);
+    }
+
+    fn add_own(&mut self, samples: u64, offset: u32) {
+        if self.own_samples == 0 {
+            self.own_offset = offset;
+        }
+        self.own_samples += samples;
+    }
+
+    /// How many distinct stacks there are.
+    pub fn stack_count(&self) -> usize {
+        let below: usize = self.callees.iter().map(Self::stack_count).sum();
+        below + usize::from(self.own_samples > 0)
+    }
+
+    /// Gives the samples of the lightest leaves to their callers. No sample is lost.
+    ///
+    /// This is lossy counting: a new node is weighed as if it had once had as many samples as the
+    /// last one pruned. So a stack that takes over late is not held down by the many before it.
+    pub fn prune_lightest(&mut self) {
+        let weight = self.lightest_leaf();
+        self.prune(weight);
+        self.pruned_before = self.pruned_before.max(weight);
+    }
+
+    fn weight(&self) -> u64 {
+        self.samples + self.pruned_before
+    }
+
+    fn lightest_leaf(&self) -> u64 {
+        self.callees.iter().map(Self::lightest_leaf).min().unwrap_or(self.weight())
+    }
+
+    fn prune(&mut self, weight: u64) {
+        for mut callee in std::mem::take(&mut self.callees) {
+            callee.prune(weight);
+            if callee.callees.is_empty() && callee.weight() <= weight {
+                self.add_own(callee.samples, callee.call_offset);
+            } else {
+                self.callees.push(callee);
+            }
+        }
+    }
+
+    /// Most samples first. Samples that pruning has left with no frame at all make an empty stack.
+    pub fn stacks(&self) -> Vec<Stack> {
+        let mut stacks = Vec::new();
+        self.collect_stacks(&mut Vec::new(), &mut stacks);
+        stacks.sort_by_key(|stack| Reverse(stack.samples));
+        stacks
+    }
+
+    /// `path` leads from below the root down to this node.
+    fn collect_stacks<'a>(&'a self, path: &mut Vec<&'a Self>, stacks: &mut Vec<Stack>) {
+        if self.own_samples > 0 {
+            let leaf_first = || path.iter().rev();
+            let call_offsets = leaf_first().map(|node| node.call_offset);
+            let offsets = std::iter::once(self.own_offset).chain(call_offsets);
+            stacks.push(Stack {
+                samples: self.own_samples,
+                frames: leaf_first().map(|node| node.function.clone()).collect(),
+                offsets: offsets.take(path.len()).collect(),
+            });
+        }
+        for callee in &self.callees {
+            path.push(callee);
+            callee.collect_stacks(path, stacks);
+            path.pop();
+        }
+    }
+
+    /// Visits every node below this one, with the chain of calls that ends in it.
+    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&[&'a Self])) {
+        self.walk_from(&mut Vec::new(), visit);
+    }
+
+    fn walk_from<'a>(&'a self, path: &mut Vec<&'a Self>, visit: &mut impl FnMut(&[&'a Self])) {
+        for callee in &self.callees {
+            path.push(callee);
+            visit(path);
+            callee.walk_from(path, visit);
+            path.pop();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stacks_come_back_with_their_offsets() {
+        let stacks = crate::incident::Incident::example().stacks;
+        let merged = CallTree::of(&stacks).stacks();
+        assert_eq!(merged, stacks);
+    }
+}
