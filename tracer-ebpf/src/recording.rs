@@ -11,8 +11,12 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::{Array, PerCpuArray};
 use aya_ebpf::programs::BtfTracePointContext;
-use tracer_common::recording::{KERNEL_THREAD, Key, Stints, TABLE_ENTRIES, Topic, bucket, nobody};
-use tracer_common::{After, Comm, Context, Machine, Request, Saved, Stats, SwitchReason, Waited};
+use tracer_common::recording::{
+    CpuHistory, KERNEL_THREAD, Key, TABLE_ENTRIES, Topic, bucket, nobody,
+};
+use tracer_common::{
+    After, Comm, Context, Cpu, Machine, Request, Saved, Stats, SwitchReason, Waited,
+};
 
 use crate::hook::on_this_cpu;
 use crate::memory::{argument, layout};
@@ -20,7 +24,7 @@ use crate::task::Task;
 use crate::usage;
 
 #[map]
-static STINTS: PerCpuArray<Stints> = PerCpuArray::with_max_entries(1, 0);
+static HISTORY: PerCpuArray<CpuHistory> = PerCpuArray::with_max_entries(1, 0);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -118,20 +122,25 @@ pub fn end_turn(
 /// The CPU passes from the current task to `next`.
 #[inline(always)]
 pub fn hand_over(stats: &mut Stats, next: Task, waited: Option<Waited>, now_ns: u64) {
-    if let Some(stints) = STINTS.get_ptr_mut(0) {
-        // SAFETY: the value is this CPU's, and interrupts are off.
-        unsafe { (*stints).end(name_or_idle(Task::current()), now_ns) };
-    }
+    note_turn(now_ns);
     if let Some(Waited { after, wait_ns }) = waited {
         end_wait(stats, next, after, wait_ns, now_ns);
     }
 }
 
 #[inline(never)]
+fn note_turn(now_ns: u64) {
+    if let Some(history) = HISTORY.get_ptr_mut(0) {
+        // SAFETY: the value is this CPU's, and interrupts are off.
+        unsafe { (*history).end_turn(name_or_idle(Task::current()), now_ns) };
+    }
+}
+
+#[inline(never)]
 fn end_wait(stats: &mut Stats, next: Task, after: After, wait_ns: u64, now_ns: u64) {
-    let Some(stints) = STINTS.get_ptr_mut(0) else { return };
+    let Some(history) = HISTORY.get_ptr_mut(0) else { return };
     // SAFETY: the value is this CPU's, and interrupts are off.
-    let stints = unsafe { &mut *stints };
+    let history = unsafe { &mut *history };
     let (class, name) = (next.class() as u16, name_of(next));
     let mut key = Key { class, name, ..key(Topic::Wait, after as u64, bucket(wait_ns)) };
     tally::add(stats, &mut key, wait_ns);
@@ -149,7 +158,7 @@ fn end_wait(stats: &mut Stats, next: Task, after: After, wait_ns: u64, now_ns: u
         behind(nobody::ELSEWHERE, moved_ns - since_ns);
         since_ns = moved_ns;
     }
-    stints.share_out(since_ns, behind);
+    history.share_out(since_ns, now_ns, behind);
 }
 
 #[btf_tracepoint]
@@ -169,11 +178,15 @@ pub fn reschedule(stats: &mut Stats, request: Request, delay_ns: u64) {
 }
 
 /// Work is queued under its pool's lock, with interrupts off.
+///
+/// A softirq is recognised here, since its stack can be too deep to show where it began. A recording
+/// has no hooks on hard interrupts, so user space recognises those by their stacks.
 #[inline(always)]
-pub fn queue_work(context: &impl EbpfContext, stats: &mut Stats, index: u32) {
+pub fn queue_work(context: &impl EbpfContext, cpu: &mut Cpu, index: u32) {
     with_queuer(index, |queuer| {
-        queuer.stack = stack::take(context.as_ptr(), stats);
-        queuer.name = name_or_idle(Task::current());
+        queuer.stack = stack::take(context.as_ptr(), &mut cpu.stats);
+        let in_softirq = !cpu.task.softirq.is_closed();
+        queuer.name = if in_softirq { nobody::INTERRUPT } else { name_or_idle(Task::current()) };
     });
 }
 

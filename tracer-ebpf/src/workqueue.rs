@@ -37,7 +37,7 @@ fn kspan_work_queue(context: RawTracePointContext) -> u32 {
     if let Some(entry) = QUEUED.get_ptr_mut(index_of(work)) {
         on_this_cpu(&context, |cpu, kernel| {
             if recording::is_on() {
-                recording::queue_work(&context, &mut cpu.stats, index_of(work));
+                recording::queue_work(&context, cpu, index_of(work));
             }
             // SAFETY: the entry is two words. A race for it can cost one measurement, and no more.
             unsafe { *entry = Queued { work, queued_ns: kernel.now_ns() } };

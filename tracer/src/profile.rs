@@ -10,6 +10,8 @@ pub mod comparison;
 mod estimate;
 pub mod file;
 mod findings;
+pub mod gaps;
+mod interrupts;
 mod latency;
 mod page;
 pub mod settings;
@@ -137,7 +139,7 @@ pub struct Work {
 /// One way in which a work function was queued.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Queuer {
-    /// The task that was running, which under an interrupt is a bystander.
+    /// The task that queued it, or `(interrupt)`. The first release named the interrupted task.
     pub process: Text,
     pub count: u64,
     pub wait_ns: u64,

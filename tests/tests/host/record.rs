@@ -18,6 +18,71 @@ fn a_recording_agrees_with_the_kernels_own_accounts() {
     assert_recording_agrees();
 }
 
+/// Two processes pass one byte back and forth, hundreds of times in each wait of a third.
+#[test]
+fn a_wait_through_many_switches_goes_to_those_who_had_the_cpu() {
+    let folder = TempDir::new().unwrap();
+    let script = r#"
+        cd "$1"
+        mkfifo there back
+        ln -s "$(command -v cat)" ks-ping
+        ln -s "$(command -v cat)" ks-pong
+        exec 3<>there 4<>back
+        ./ks-ping <&3 >&4 & ping=$!
+        ./ks-pong <&4 >&3 & pong=$!
+        trap 'kill $ping $pong' EXIT
+        echo >&3
+        sleep 3
+        cat /proc/$ping/schedstat /proc/$pong/schedstat
+    "#;
+    let _waiter = Running::workload("spin 100000 --cpu 0 --name ks-waiter");
+    let path = folder.path().to_str().unwrap();
+    let recording = Recording::of_command(&["taskset", "-c", "0", "sh", "-ec", script, "sh", path]);
+
+    let behind_ns = |name| recording.number(&format!("/processes/ks-waiter/behind_ns/{name}"));
+    let wait_ns = recording.number("/processes/ks-waiter/wait/sum_ns");
+    assert_eq!(recording.sum("/processes/ks-waiter/behind_ns"), wait_ns);
+    assert!(behind_ns("(earlier)") < wait_ns / 50.0, "{}", recording.profile);
+    // The waiter never sleeps, so it waited through all of their CPU time. It may have waited
+    // longer, since CPU time leaves out what a hypervisor takes.
+    let schedstats: Vec<_> = recording.stdout.lines().collect();
+    assert_eq!(schedstats.len(), 2);
+    for (name, schedstat) in ["ks-ping", "ks-pong"].into_iter().zip(schedstats) {
+        let cpu_ns: f64 = schedstat.split(' ').next().unwrap().parse().unwrap();
+        assert!(behind_ns(name) > cpu_ns * 0.7, "{name} ran {cpu_ns} ns: {}", recording.profile);
+    }
+}
+
+/// The kernel's own timers queue work every second or two, on top of whatever is running.
+#[test]
+fn work_that_a_timer_queues_is_not_charged_to_the_process_that_it_interrupts() {
+    let _bystander = Running::workload("spin 100000 --cpu 0");
+    let by_timers = wait_for("a timer to queue work", || {
+        let recording = Recording::of_command(&["sleep", "2"]);
+        let work = recording.json["work"].as_object().unwrap().values();
+        let queuers = work.flat_map(|work| work["queuers"].as_array().unwrap());
+        let by_timers = queuers.filter(|queuer| queuer["frames"].to_string().contains("timer_fn"));
+        Some(by_timers.cloned().collect::<Vec<_>>()).filter(|found| !found.is_empty())
+    });
+    for queuer in by_timers {
+        assert_eq!(queuer["process"], "(interrupt)", "{queuer}");
+        let root = queuer["frames"].as_array().unwrap().last().unwrap().as_str().unwrap();
+        assert!(
+            ["handle_softirqs", "__do_softirq"].iter().any(|name| root.starts_with(name)),
+            "{queuer}"
+        );
+    }
+}
+
+#[test]
+fn user_functions_that_kspan_may_not_look_up_are_said_to_be_not_measured() {
+    let mut record = Command::new("unshare");
+    record.args(["--pid", "--fork", "--mount-proc", &variable("KSPAN_BIN")]);
+    let profile = succeed(record.args(["record", "--duration=200ms"]));
+    let functions = section(&profile, "User functions in which processes were preempted");
+    assert!(functions.starts_with("not measured: kspan is in a pid namespace"), "{profile}");
+}
+
 #[test]
 fn the_lock_holder_is_named_though_its_processes_and_its_program_are_gone() {
     let folder = TempDir::new().unwrap();

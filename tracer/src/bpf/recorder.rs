@@ -51,8 +51,10 @@ pub struct RecordedCounts {
     pub tallies: Vec<(Key, Tally)>,
     pub stacks: HashMap<u64, Stack>,
     pub lost: BTreeMap<&'static str, u64>,
-    /// What could not be measured at all, and why.
-    pub gaps: Vec<String>,
+    /// The families of hooks that were off, each with the reason.
+    pub failed_hooks: Vec<(Hook, String)>,
+    /// The cause and the fix, if the kernel hid its symbols.
+    pub hidden_symbols: Option<String>,
 }
 
 impl Recorder {
@@ -109,14 +111,8 @@ impl Recorder {
         let tallies: [maps::HashMap<MapData, Plain<Key>, Plain<Tally>>; 2] =
             [take_map(&mut ebpf, "TALLIES")?, take_map(&mut ebpf, "SPILLED")?];
         let stacks: maps::HashMap<MapData, u64, Stack> = take_map(&mut ebpf, "STACKS")?;
-        let failed = hooks.outcomes.iter().filter(|(hook, _)| HOOKS.contains(hook));
-        let mut gaps: Vec<_> = failed
-            .filter_map(|(hook, outcome)| Some((hook.label(), outcome.as_ref().err()?)))
-            .map(|(hook, reason)| format!("the {hook} hooks are off: {reason}"))
-            .collect();
-        gaps.extend(hidden_symbols.map(|reason| {
-            format!("kernel functions have no names, and faults cannot be told apart: {reason}")
-        }));
+        let failure = |hook: Hook| Some((hook, hooks.outcomes.get(&hook)?.clone().err()?));
+        let failed_hooks = HOOKS.into_iter().filter_map(failure).collect();
         let stats = shared.stats();
         drop((ebpf, hooks));
 
@@ -135,7 +131,8 @@ impl Recorder {
                 .collect::<Result<_, _>>()
                 .context("cannot read the recorded stacks")?,
             lost,
-            gaps,
+            failed_hooks,
+            hidden_symbols,
         })
     }
 }

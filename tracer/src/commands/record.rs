@@ -15,7 +15,7 @@ use crate::bpf::Recorder;
 use crate::config;
 use crate::kernel::{self, preemption, privileges};
 use crate::profile::sites::{Follower, MAX_NAMES};
-use crate::profile::{Recording, build, file, settings, summary};
+use crate::profile::{Recording, build, file, gaps, settings, summary};
 use crate::symbols::kallsyms::SymbolTable;
 use crate::symbols::kernel::KernelSymbols;
 use crate::text::{stdout, units, untrusted};
@@ -91,7 +91,7 @@ impl Record {
             Ending::NeverRan(status) => return Ok((None, status)),
         };
         let duration_ns = units::nanos(started.elapsed()).max(1);
-        let mut counts = recorder.finish()?;
+        let counts = recorder.finish()?;
 
         let last_model = models.read().model;
         if last_model != preemption.model {
@@ -105,10 +105,6 @@ impl Record {
             ),
             Some(_) => process_access(),
         };
-        counts.gaps.extend(
-            blind_spot
-                .map(|reason| format!("user functions and shared memory are missing: {reason}")),
-        );
         let mut recording = Recording {
             format: file::FORMAT.into(),
             version: file::VERSION,
@@ -130,6 +126,7 @@ impl Record {
             programs.unwrap_or_default(),
             &mut KernelSymbols::new(SymbolTable::read().unwrap_or_default().into()),
         );
+        recording.gaps.extend(blind_spot.map(gaps::in_processes));
         Ok((Some(recording), status))
     }
 }

@@ -9,9 +9,11 @@ use tracer_common::{After, Class, Comm, Context, Request, SwitchReason};
 use super::latency::Latency;
 use super::sites::Program;
 use super::{
-    Named, OTHER, Preempted, Queuer, Recording, SwitchStack, Tasks, Text, Work, add, heaviest,
+    Named, OTHER, Preempted, Queuer, Recording, SwitchStack, Tasks, Text, Work, add, gaps,
+    heaviest, interrupts,
 };
 use crate::bpf::RecordedCounts;
+use crate::incident::UNRESOLVED;
 use crate::kernel::names;
 use crate::symbols::kernel::KernelSymbols;
 use crate::text::instance;
@@ -62,12 +64,9 @@ pub fn fill(
                 work.wait.absorb(&Latency::of(*tally));
             }
             Topic::Queuer => {
-                let queuer = Queuer {
-                    process: name(key.other),
-                    count: tally.count,
-                    wait_ns: tally.sum,
-                    frames: stack(key).to_vec(),
-                };
+                let (process, frames) = who_queued(key.other, stack(key));
+                let frames = frames.to_vec();
+                let queuer = Queuer { process, count: tally.count, wait_ns: tally.sum, frames };
                 queuers
                     .entry(symbols.frame(key.subject).function.into())
                     .or_default()
@@ -96,7 +95,7 @@ pub fn fill(
         })
         .collect();
     recording.lost.extend(counts.lost.iter().map(|(reason, count)| (reason.into(), *count)));
-    recording.gaps.extend(counts.gaps.iter().map(Text::from));
+    recording.gaps.extend(gaps::in_kernel(counts));
     trim(recording);
 }
 
@@ -124,6 +123,19 @@ fn count(tasks: &mut Tasks, key: &Key, tally: Tally) {
     }
 }
 
+/// Whom to charge for work that was queued while `running` had the CPU, and with which frames.
+fn who_queued(running: Comm, frames: &[Text]) -> (Text, &[Text]) {
+    if let Some(own_frames) = interrupts::own_frames(frames) {
+        return (name(nobody::INTERRUPT), own_frames);
+    }
+    let names_a_task = running != nobody::INTERRUPT && running != nobody::SPILLED;
+    // Only the names in a stack show a hard interrupt. Without them, the task may be a bystander.
+    if names_a_task && frames.iter().all(|frame| frame.0 == UNRESOLVED) {
+        return ("(unknown)".into(), frames);
+    }
+    (name(running), frames)
+}
+
 fn name(comm: Comm) -> Text {
     let label = || instance::strip(&names::comm([comm[0], comm[1] & !KERNEL_THREAD]));
     match comm {
@@ -131,6 +143,7 @@ fn name(comm: Comm) -> Text {
         nobody::FORGOTTEN => "(earlier)".into(),
         nobody::ELSEWHERE => "(another CPU)".into(),
         nobody::SPILLED => OTHER.into(),
+        nobody::INTERRUPT => "(interrupt)".into(),
         [_, last] if last & KERNEL_THREAD != 0 => format!("[{}]", label()).into(),
         _ => label().into(),
     }
@@ -183,4 +196,25 @@ fn trim(recording: &mut Recording) {
     }
     keep(&mut recording.work, MAX_WORK_FUNCTIONS, |work| work.wait.sum_ns, Work::absorb);
     recording.work.values_mut().for_each(|work| work.queuers.truncate(MAX_QUEUERS));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_is_charged_to_the_running_task_only_if_its_stack_shows_no_interrupt() {
+        let db = [u64::from_ne_bytes(*b"db\0\0\0\0\0\0"), 0];
+        for (running, stack, expected) in [
+            (db, "aio_fsync do_syscall_64", "db"),
+            (db, "vring_interrupt handle_irq_event do_syscall_64", "(interrupt)"),
+            (nobody::INTERRUPT, "too deep to show the softirq", "(interrupt)"),
+            (db, "[unresolved] [unresolved]", "(unknown)"),
+            (db, "", "(unknown)"),
+            (nobody::SPILLED, "", OTHER),
+        ] {
+            let frames: Vec<_> = stack.split_whitespace().map(Text::from).collect();
+            assert_eq!(who_queued(running, &frames).0, expected.into(), "{stack}");
+        }
+    }
 }

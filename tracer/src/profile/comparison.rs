@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::estimate::{Change, Estimate, FEWEST_SAMPLES, Statistic, figure};
+use super::gaps::Measure;
 use super::latency::Latency;
-use super::page::{self, Page};
+use super::page::{self, NOT_MEASURED, Page};
 use super::side::Side;
 use super::{Named, Recording, Tasks, Text, findings};
 
@@ -15,13 +16,14 @@ type Counter = fn(&Tasks) -> u64;
 
 const CLASSES: Groups = |recording| &recording.classes;
 const PROCESSES: Groups = |recording| &recording.processes;
-const COUNTERS: [(&str, Counter); 6] = [
-    ("sleeps", |tasks| tasks.sleeps),
-    ("wake-ups", |tasks| tasks.wakeups),
-    ("preemptions", Tasks::preempted),
-    ("... at faults", Tasks::preempted_at_faults),
-    ("yields", |tasks| tasks.yields),
-    ("faults", |tasks| tasks.faults),
+/// Each has its label, and the measure that it depends on if a recording can lack that.
+const COUNTERS: [(&str, Counter, Option<Measure>); 6] = [
+    ("sleeps", |tasks| tasks.sleeps, None),
+    ("wake-ups", |tasks| tasks.wakeups, None),
+    ("preemptions", Tasks::preempted, None),
+    ("... at faults", Tasks::preempted_at_faults, Some(Measure::FaultPreemptions)),
+    ("yields", |tasks| tasks.yields, None),
+    ("faults", |tasks| tasks.faults, None),
 ];
 
 /// One class, process or function, with a row for each of its measures.
@@ -41,7 +43,7 @@ pub fn render(sides: Sides, top: usize) -> String {
         page.paragraph(letter, &(several.unwrap_or_default() + &page::summary(side)));
     }
     let found = findings::between(sides);
-    findings::print(&mut page, &found);
+    findings::print(&mut page, &found, &sides);
     for finding in findings::in_both(sides, &found) {
         page.paragraph("  On both sides: ", &finding);
     }
@@ -51,12 +53,18 @@ pub fn render(sides: Sides, top: usize) -> String {
         table(&mut page, &format!("Run-queue latency by {kind}"), subjects, top);
     }
     let work = waits(sides, |recording| &recording.work, |work| &work.wait);
-    table(&mut page, "Wait of work items", work, top);
+    table_if_measured(&mut page, "Wait of work items", work, top, has(sides, Measure::WorkWait));
     for (kind, groups) in [("class", CLASSES), ("process", PROCESSES)] {
         table(&mut page, &format!("Per second, by {kind}"), rates(sides, groups), top);
     }
     let delays = waits(sides, |recording| &recording.resched_delays, |delays| delays);
-    table(&mut page, "Reschedule delay", delays, top);
+    table_if_measured(
+        &mut page,
+        "Reschedule delay",
+        delays,
+        top,
+        has(sides, Measure::ReschedDelay),
+    );
 
     page.heading("Settings that differ");
     let differing = names(sides, |recording| &recording.settings).into_iter().filter_map(|name| {
@@ -113,8 +121,12 @@ fn waits<T>(
 
 fn rates(sides: Sides, groups: Groups) -> Vec<Subject> {
     let subject = |name: &Text| {
-        let row = |(label, count): (_, Counter)| {
-            (label, sides.map(|side| side.rate(|recording| groups(recording).get(name).map(count))))
+        let row = |(label, count, needs): (_, Counter, Option<Measure>)| {
+            let rate = |side: &Side| {
+                let rate = side.rate(|recording| groups(recording).get(name).map(count));
+                rate.measured_if(needs.is_none_or(|measure| side.has(measure)))
+            };
+            (label, sides.map(rate))
         };
         let rows: Vec<_> = COUNTERS
             .map(row)
@@ -129,6 +141,45 @@ fn rates(sides: Sides, groups: Groups) -> Vec<Subject> {
         .map(subject)
         .filter(|subject| !subject.rows.is_empty())
         .collect()
+}
+
+fn has(sides: Sides, measure: Measure) -> [bool; 2] {
+    sides.map(|side| side.has(measure))
+}
+
+/// Says which sides lack a measure, if any does.
+fn lack(is_measured: [bool; 2]) -> Option<String> {
+    let letters = match is_measured {
+        [true, true] => return None,
+        [false, true] => "A",
+        [true, false] => "B",
+        [false, false] => "A or B",
+    };
+    Some(format!("{NOT_MEASURED} in {letters}"))
+}
+
+/// A table that a side may have no figures for. The other side's figures are still shown.
+fn table_if_measured(
+    page: &mut Page,
+    title: &str,
+    mut subjects: Vec<Subject>,
+    top: usize,
+    is_measured: [bool; 2],
+) {
+    if let Some(lack) = lack(is_measured)
+        && subjects.is_empty()
+    {
+        page.heading(title);
+        return page.paragraph("  ", &lack);
+    }
+    for subject in &mut subjects {
+        for (_, [a, b]) in &mut subject.rows {
+            a.is_measured = is_measured[0];
+            b.is_measured = is_measured[1];
+        }
+        subject.change = largest(&subject.rows, Estimate::least_ratio);
+    }
+    table(page, title, subjects, top);
 }
 
 fn table(page: &mut Page, title: &str, mut subjects: Vec<Subject>, top: usize) {
@@ -148,8 +199,8 @@ fn table(page: &mut Page, title: &str, mut subjects: Vec<Subject>, top: usize) {
                 (*measure).to_owned(),
                 a.text_with_spread(),
                 b.text_with_spread(),
-                a.samples.to_string(),
-                b.samples.to_string(),
+                samples_text(a),
+                samples_text(b),
                 verdict(a, b),
             ]);
         }
@@ -165,8 +216,13 @@ fn table(page: &mut Page, title: &str, mut subjects: Vec<Subject>, top: usize) {
     }
 }
 
+fn samples_text(estimate: &Estimate) -> String {
+    if estimate.is_measured { estimate.samples.to_string() } else { "-".into() }
+}
+
 fn verdict(a: &Estimate, b: &Estimate) -> String {
     match a.change_to(b) {
+        Change::NotMeasured => lack([a.is_measured, b.is_measured]).unwrap_or_default(),
         Change::TooFewSamples if a.samples == 0 && b.samples >= FEWEST_SAMPLES => {
             "only in B".into()
         }

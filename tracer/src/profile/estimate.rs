@@ -1,6 +1,7 @@
 //! What the counts can support: a value with its margin, and whether two of them differ.
 
 use super::latency::Latency;
+use super::page::NOT_MEASURED;
 use crate::text::units::readable;
 
 /// How many standard errors each margin is wide.
@@ -38,10 +39,13 @@ pub struct Estimate {
     pub samples: u64,
     /// The least and the greatest value among several recordings.
     spread: Option<(f64, f64)>,
+    /// If this is false, a value of 0 says only that nobody was counting.
+    pub is_measured: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Change {
+    NotMeasured,
     TooFewSamples,
     WithinNoise,
     /// So many times as much.
@@ -59,7 +63,7 @@ impl Estimate {
             let error = (quantile * (1.0 - quantile) / samples.max(1) as f64).sqrt();
             [-MARGIN, 0.0, MARGIN].map(|errors| waits.quantile_ns(quantile + errors * error) as f64)
         };
-        Self { statistic, value, low: low.max(0.0), high, samples, spread: None }
+        Self { statistic, value, low: low.max(0.0), high, samples, spread: None, is_measured: true }
     }
 
     pub fn of_rate(samples: u64, duration_ns: u64) -> Self {
@@ -68,7 +72,19 @@ impl Estimate {
         let bound =
             |errors: f64| ((samples as f64).sqrt() + errors / 2.0).max(0.0).powi(2) / seconds;
         let (low, value, high) = (bound(-MARGIN), samples as f64 / seconds, bound(MARGIN));
-        Self { statistic: Statistic::Rate, value, low, high, samples, spread: None }
+        Self {
+            statistic: Statistic::Rate,
+            value,
+            low,
+            high,
+            samples,
+            spread: None,
+            is_measured: true,
+        }
+    }
+
+    pub fn measured_if(self, is_measured: bool) -> Self {
+        Self { is_measured, ..self }
     }
 
     /// Widens the margin to take in what each recording gave by itself.
@@ -93,7 +109,9 @@ impl Estimate {
         };
         let ratio = after.value / self.value;
 
-        if !enough {
+        if !self.is_measured || !after.is_measured {
+            Change::NotMeasured
+        } else if !enough {
             Change::TooFewSamples
         } else if self.gap(after) > 0.0 && ratio.max(ratio.recip()) >= SMALLEST_RATIO {
             Change::Real(ratio)
@@ -123,7 +141,9 @@ impl Estimate {
     }
 
     pub fn text(&self) -> String {
-        if self.samples == 0 && self.statistic != Statistic::Rate {
+        if !self.is_measured {
+            NOT_MEASURED.into()
+        } else if self.samples == 0 && self.statistic != Statistic::Rate {
             "-".into()
         } else {
             self.spell(self.value)
@@ -133,7 +153,8 @@ impl Estimate {
     pub fn text_with_spread(&self) -> String {
         let range =
             |(least, greatest)| format!(" ({} to {})", self.spell(least), self.spell(greatest));
-        self.text() + &self.spread.filter(|_| self.samples > 0).map(range).unwrap_or_default()
+        let spread = self.spread.filter(|_| self.is_measured && self.samples > 0);
+        self.text() + &spread.map(range).unwrap_or_default()
     }
 }
 

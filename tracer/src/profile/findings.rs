@@ -4,7 +4,7 @@ mod huge_pages;
 mod kworkers;
 mod sleeps;
 
-use super::page::Page;
+use super::page::{NOT_MEASURED, Page};
 use super::side::Side;
 
 /// The most processes that one pattern is reported for.
@@ -46,7 +46,7 @@ pub fn in_both(sides: [&Side; 2], differences: &[Finding]) -> Vec<String> {
         .collect()
 }
 
-pub fn print(page: &mut Page, found: &[Finding]) {
+pub fn print(page: &mut Page, found: &[Finding], sides: &[&Side]) {
     page.heading("Findings");
     if found.is_empty() {
         page.paragraph("  ", "none");
@@ -55,5 +55,11 @@ pub fn print(page: &mut Page, found: &[Finding]) {
         page.paragraph(&format!("  {}. ", index + 1), &finding.title);
         finding.evidence.iter().for_each(|evidence| page.paragraph("     - ", evidence));
         page.paragraph("     Next: ", &finding.next_step);
+    }
+    // Without this, the lack of that finding would read as an all-clear.
+    let has_finding = found.iter().any(huge_pages::is_its_finding);
+    if !has_finding && !sides.iter().all(|side| huge_pages::can_be_found_in(side)) {
+        let pattern = "preemptions at page faults on shared memory without huge pages";
+        page.paragraph("  ", &format!("{NOT_MEASURED}: {pattern}"));
     }
 }

@@ -7,6 +7,9 @@ use super::{Named, Text, heaviest, total};
 use crate::text::table::{Column, Table};
 use crate::text::units::readable;
 
+/// What stands in place of a figure that a recording lacks.
+pub const NOT_MEASURED: &str = "not measured";
+
 const WIDTH_COLUMNS: usize = 100;
 /// One very long name must not push every row off the screen.
 const MAX_TABLE_COLUMNS: usize = 158;
@@ -24,6 +27,11 @@ impl Page {
         for line in crate::text::wrap(lead, text, lead.len(), WIDTH_COLUMNS) {
             self.0 += &format!("{line}\n");
         }
+    }
+
+    /// Stands in place of a table that a recording has no figures for.
+    pub fn not_measured(&mut self, reason: &str) {
+        self.paragraph("  ", &format!("{NOT_MEASURED}: {reason}"));
     }
 
     /// Each title starts with `<` or `>`, the side to which its column keeps.

@@ -1,6 +1,7 @@
 //! One or more recordings of the same thing.
 
 use super::estimate::{Estimate, Statistic};
+use super::gaps::Measure;
 use super::latency::Latency;
 use super::{Recording, Text};
 
@@ -14,6 +15,11 @@ impl Side {
         let mut pooled = each.first().cloned().unwrap_or_default();
         each.iter().skip(1).for_each(|recording| pooled.absorb(recording));
         Self { each, pooled }
+    }
+
+    /// Whether every one of the recordings measured this.
+    pub(super) fn has(&self, measure: Measure) -> bool {
+        measure.why_missing(&self.pooled).is_none()
     }
 
     pub(super) fn waits(

@@ -1,10 +1,12 @@
 //! One recording as text.
 
 use super::estimate::figure;
+use super::gaps::Measure;
 use super::latency::Latency;
-use super::page::{self, Page};
+use super::page::{self, NOT_MEASURED, Page};
 use super::side::Side;
 use super::{OTHER, Preempted, Recording, Tasks, Text, findings, heaviest, settings};
+use crate::incident::UNRESOLVED;
 use crate::text::units::readable;
 
 const LATENCY_TITLES: [&str; 6] = [">count", ">mean", ">p50", ">p99", ">max", ">total"];
@@ -14,7 +16,7 @@ pub fn render(recording: &Recording, top: usize) -> String {
     let side = Side::new(vec![recording.clone()]);
     let mut page = Page::default();
     page.paragraph("", &format!("Recorded {}", page::summary(&side)));
-    findings::print(&mut page, &findings::in_one(&side));
+    findings::print(&mut page, &findings::in_one(&side), &[&side]);
 
     let classes = heaviest(&recording.classes, |tasks| tasks.wait.sum_ns);
     let mut waiters = heaviest(&recording.processes, |tasks| tasks.wait.sum_ns);
@@ -38,7 +40,10 @@ pub fn render(recording: &Recording, top: usize) -> String {
     rates(&mut page, &side, "<process", &switchers);
 
     page.heading("Reschedule delay");
-    latencies(&mut page, "<request", recording.resched_delays.iter());
+    match Measure::ReschedDelay.why_missing(recording) {
+        Some(reason) => page.not_measured(reason),
+        None => latencies(&mut page, "<request", recording.resched_delays.iter()),
+    }
     work(&mut page, recording, top);
     functions(&mut page, recording, top);
 
@@ -93,6 +98,9 @@ fn rates(page: &mut Page, side: &Side, title: &'static str, groups: &[(&Text, &T
 
 fn work(page: &mut Page, recording: &Recording, top: usize) {
     page.heading("Work that waited longest");
+    if let Some(reason) = Measure::WorkWait.why_missing(recording) {
+        return page.not_measured(reason);
+    }
     let mut longest = heaviest(&recording.work, |work| work.wait.sum_ns);
     longest.truncate(top);
     latencies(page, "<function", longest.iter().map(|(name, work)| (*name, &work.wait)));
@@ -124,11 +132,18 @@ fn functions(page: &mut Page, recording: &Recording, top: usize) {
         );
     }
     found.retain(|(_, function, _)| function.0 != OTHER);
+    // The gap can be a partial one, and the functions that were found are then still shown.
+    if let Some(reason) = Measure::ProcessDetail.why_missing(recording)
+        && found.iter().all(|(_, function, _)| function.0 == UNRESOLVED)
+    {
+        return page.not_measured(reason);
+    }
+    let knows_faults = Measure::FaultPreemptions.why_missing(recording).is_none();
     found.sort_by_key(|(_, _, preempted)| std::cmp::Reverse(preempted.weight()));
     let row = |&(process, function, preempted): &(&Text, &Text, &Preempted)| {
         vec![
             process.to_string(),
-            preempted.at_fault.to_string(),
+            if knows_faults { preempted.at_fault.to_string() } else { NOT_MEASURED.into() },
             preempted.otherwise.to_string(),
             function.to_string(),
         ]

@@ -141,6 +141,64 @@ fn the_huge_page_finding_takes_both_the_faults_and_the_memory() {
     assert!(same.contains("Findings none On both sides: db is often preempted"), "{same}");
 }
 
+/// The gaps in the words of the first release.
+const NO_RESCHED: &str = "the resched hooks are off: it needs Linux 6.17";
+const NO_WORK: &str = "the work_queued hooks are off: the kernel refused";
+const NO_SYMBOLS: &str =
+    "kernel functions have no names, and faults cannot be told apart: they are hidden";
+const NO_PROCESSES: &str = "user functions and shared memory are missing: run it with sudo";
+
+fn summarise(recording: &Recording) -> String {
+    summary::render(recording, 8).split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_profile_says_none_only_of_what_was_measured() {
+    for (gap, heading, reason) in [
+        (NO_RESCHED, "Reschedule delay", "it needs Linux 6.17"),
+        (NO_WORK, "Work that waited longest", "the kernel refused"),
+        (NO_PROCESSES, "processes were preempted", "run it with sudo"),
+        (NO_PROCESSES, "Findings none", "preemptions at page faults"),
+        (NO_SYMBOLS, "Findings none", "preemptions at page faults"),
+    ] {
+        let mut recording = second_of(&[], &[(10, MS)]);
+        assert!(!summarise(&recording).contains("not measured"));
+        recording.gaps.push(gap.into());
+        let text = summarise(&recording);
+        assert!(text.contains(&format!("{heading} not measured: {reason}")), "{text}");
+    }
+}
+
+#[test]
+fn what_one_side_did_not_measure_is_no_change() {
+    let mut blind = parsed(FULL);
+    blind.resched_delays.clear();
+    blind.work.clear();
+    blind.gaps = vec![NO_RESCHED.into(), NO_WORK.into()];
+    let report = compare(&[parsed(FULL)], &[blind.clone()]);
+    assert!(!report.contains("only in A"), "{report}");
+    let (work, delays) = report.split_once("Reschedule delay").unwrap();
+    assert!(work.contains("- not measured in B") && delays.contains("- not measured in B"));
+
+    let neither = compare(&[blind.clone()], &[blind]);
+    assert!(neither.contains("Reschedule delay not measured in A or B"), "{neither}");
+}
+
+#[test]
+fn faults_that_could_not_be_told_apart_are_not_taken_for_none() {
+    let memory = Some(SharedMemory { small_bytes: 1 << 30, huge_bytes: 0 });
+    let seeing = second_of_process(0, &[("fault", 500)], memory);
+    let mut blind = second_of_process(0, &[("unknown", 500)], memory);
+    blind.gaps.push(NO_SYMBOLS.into());
+    let functions = &mut blind.processes.get_mut("db").unwrap().functions;
+    functions.insert("touch".into(), Preempted { at_fault: 0, otherwise: 500 });
+    assert!(summarise(&blind).contains("db not measured 500 touch"), "{}", summarise(&blind));
+
+    let report = compare(&[blind], &[seeing]);
+    assert!(report.contains("Findings none not measured"), "{report}");
+    assert!(report.contains("at faults not measured 500 - 500 not measured in A"), "{report}");
+}
+
 /// Every number, text and list in a file.
 fn values(value: &Value, pointer: String, pointers: &mut Vec<String>) {
     match value {

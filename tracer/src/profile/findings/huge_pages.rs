@@ -3,21 +3,34 @@
 
 use super::{Finding, Lettered, MAX_PROCESSES};
 use crate::profile::estimate::{Estimate, FEWEST_SAMPLES, figure};
+use crate::profile::gaps::Measure;
 use crate::profile::side::Side;
 use crate::profile::{Tasks, Text, heaviest, page};
 
+const PATTERN: &str =
+    "is often preempted at page faults, and maps large shared memory without huge pages.";
 const MIB: u64 = 1 << 20;
 const LARGE_BYTES: u64 = 64 * MIB;
 /// "Often" is at least this often, and at least one preemption in this many.
 const LEAST_PER_SECOND: f64 = 1.0;
 const ONE_IN: u64 = 20;
 
+pub fn is_its_finding(finding: &Finding) -> bool {
+    finding.pattern.ends_with(PATTERN)
+}
+
+pub fn can_be_found_in(side: &Side) -> bool {
+    side.has(Measure::FaultPreemptions) && side.has(Measure::ProcessDetail)
+}
+
 fn small_bytes(tasks: &Tasks) -> u64 {
     tasks.shared_memory.map_or(0, |memory| memory.small_bytes)
 }
 
 fn at_faults(side: &Side, process: &Text) -> Estimate {
-    side.rate(|recording| recording.processes.get(process).map(Tasks::preempted_at_faults))
+    let rate =
+        side.rate(|recording| recording.processes.get(process).map(Tasks::preempted_at_faults));
+    rate.measured_if(side.has(Measure::FaultPreemptions))
 }
 
 fn sufferers(side: &Side) -> impl Iterator<Item = (&Text, &Tasks)> {
@@ -60,9 +73,7 @@ pub fn between((letter, side): Lettered, (base_letter, base): Lettered) -> Vec<F
 }
 
 fn finding(side: &Side, process: &Text, tasks: &Tasks) -> Finding {
-    let pattern = format!(
-        "{process} is often preempted at page faults, and maps large shared memory without huge pages."
-    );
+    let pattern = format!("{process} {PATTERN}");
     let count = tasks.preempted_at_faults();
     let mut evidence = vec![
         format!(
