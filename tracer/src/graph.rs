@@ -2,12 +2,16 @@
 //!
 //! This is the only part of kspan that changes a kernel setting.
 
+mod callers;
 mod functions;
 mod instance;
 mod line;
+mod loops;
 mod runs;
+mod search;
 mod tracer;
 mod tree;
 
 pub use self::runs::{Run, Runs};
+pub use self::search::Search;
 pub use self::tracer::{Target, Tracer};

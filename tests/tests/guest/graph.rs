@@ -1,6 +1,8 @@
 //! From a stall to its cause: the incident, its flame graph, its source lines and `kspan graph`.
 
 use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::Command;
 
@@ -147,7 +149,7 @@ mod lazy {
 
         let _users = [
             Setting::change("max_graph_depth", "9", "0"),
-            Setting::change("options/funcgraph-abstime", "1", "0"),
+            Setting::change("options/funcgraph-overrun", "1", "0"),
         ];
         let before = settings();
         let armed = Armed::new(&[id, &state_dir, "--duration=2m"]);
@@ -169,6 +171,35 @@ mod lazy {
         let on_cpu_ns = again.number("total_kernel_ns") + again.number("interrupted_ns");
         assert_within(15.0, rows[0].2, on_cpu_ns, "the traced run");
         assert!(rows[1].2 > rows[0].2 / 3.0, "the module gives it three fifths: {tree}");
+    }
+
+    /// The module's loop spins for 5 ms at a time, in a function that gets nearly all the samples.
+    #[test]
+    fn a_stall_leads_to_the_loop_above_a_culprit_whose_runs_are_short() {
+        const STEP: &str = "kspan_stall_spin [kspan_stall]";
+        const LOOP: &str = "kspan_stall_sleep_spin [kspan_stall]";
+        let daemon = Daemon::run(&["--comm=ks-stall", "--max-total-time=1s"]);
+        Stall::start("sleep_spin", 2000).finish();
+        let incident = wait_for("the store", || {
+            let mut incidents = stored(&daemon.state_dir(), &[]).into_iter();
+            incidents.find(|incident| incident.is(&[("culprit", STEP), ("state", "closed")]))
+        });
+        let state_dir = format!("--state-dir={}", daemon.state_dir().display());
+
+        let before = settings();
+        // A pause of the emulator lengthens one step, but not by this much.
+        let long_enough = "--longer-than=1s";
+        let mut armed =
+            Armed::new(&[incident.text("id"), &state_dir, long_enough, "--duration=5m"]);
+        wait_for("a run of the loop", || {
+            Stall::start("sleep_spin", 2000).finish();
+            armed.0.0.try_wait().unwrap()
+        });
+        let text = armed.finish(Some(0));
+        assert_eq!(settings(), before);
+        assert!(text.contains(&format!("a loop calls {STEP}")), "{text}");
+        let functions: Vec<_> = rows(&text).iter().take(2).map(|row| (row.0, row.1)).collect();
+        assert_eq!(functions, [(LOOP, 0), (STEP, 1)], "{text}");
     }
 
     #[test]
@@ -265,6 +296,29 @@ mod thorough {
         let rows = rows(&tree);
         assert!(rows.iter().all(|(_, depth, _)| *depth <= 1), "{tree}");
         assert!(rows[0].2 <= used_ns * 1.1, "the process used {used_ns} ns in all: {tree}");
+    }
+
+    /// With a full pipe for its stderr, kspan stops at its first message.
+    #[test]
+    fn the_cost_is_stated_before_the_tracer_is_armed() {
+        Stall::load_module();
+        let (log, mut log_writer) = std::io::pipe().unwrap();
+        // SAFETY: the call takes no pointer.
+        let capacity = unsafe { libc::fcntl(log.as_raw_fd(), libc::F_GETPIPE_SZ) };
+        log_writer.write_all(&vec![b' '; capacity as usize]).unwrap();
+        let arguments = ["--function=kspan_stall_branches", "--duration=100ms"];
+        let process = Running::spawn(graph(&arguments).stderr(log_writer));
+        wait_for("the first message", || {
+            let sleeps_in = fs::read_to_string(format!("/proc/{}/wchan", process.0.id())).unwrap();
+            sleeps_in.contains("pipe_write").then_some(())
+        });
+        let tracers = succeed(shell("cat instances/*/current_tracer").current_dir(TRACEFS));
+        let log = std::io::read_to_string(log).unwrap();
+        assert_eq!(tracers.trim(), "nop", "{}", log.trim());
+        let first = log.trim().lines().next().unwrap();
+        for words in ["kernel functions for up to 100 ms", "in every process", "32 MiB"] {
+            assert!(first.contains(words), "{first}");
+        }
     }
 
     #[test]

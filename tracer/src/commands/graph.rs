@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::stop::Stop;
-use crate::graph::{Run, Runs, Target, Tracer};
+use crate::graph::{Run, Runs, Search, Target, Tracer};
 use crate::incident::{Incident, bare_function};
 use crate::kernel;
 use crate::store::{DEFAULT_STATE_DIR, Reader};
@@ -22,7 +22,7 @@ const IDLE_PAUSE: Duration = Duration::from_millis(10);
 #[derive(Args)]
 #[command(group(ArgGroup::new("what").required(true).args(["id", "function", "clean_up"])))]
 pub struct Graph {
-    /// The incident whose culprit to trace
+    /// The incident whose culprit to trace, or the loop that calls the culprit
     id: Option<String>,
     /// The kernel function to trace
     #[arg(long, value_name = "NAME")]
@@ -77,19 +77,26 @@ impl Graph {
             Some(incident) => traceable.for_incident(incident)?,
             None => traceable.named(self.function.as_deref().unwrap_or_default())?,
         };
-        tracer.arm(&Target { function, depth: self.depth, tids: &tids })?;
+        let mut functions = vec![function];
+        if let Some(incident) = &incident {
+            functions.extend(traceable.loop_candidates(incident, function));
+        }
+        let target = Target { functions: &functions, depth: self.depth, tids: &tids };
+        let buffers_kb = tracer.prepare(&target)?;
+        self.state_cost(traceable.count(), buffers_kb);
+        tracer.arm()?;
 
         let wanted_ns = self.wanted_ns(incident.as_ref());
-        let mut runs = Runs::new(function, wanted_ns);
-        let function = untrusted::text(function.as_bytes());
-        self.announce(&function, wanted_ns, incident.as_ref());
+        let mut search = Search::new(&functions, wanted_ns);
+        self.announce(&printable(function), wanted_ns, incident.as_ref());
         let end = tokio::select! {
-            run = follow(&mut tracer, &mut runs) => End::Found(run?),
+            run = follow(&mut tracer, &mut search) => End::Found(run?),
             signal = stop.wait(Some(self.duration)) => signal.map_or(End::Timeout, End::Signal),
             _ = hangup.recv() => End::Signal(Signal::HUP),
             _ = quit.recv() => End::Signal(Signal::QUIT),
         };
-        let text = describe(&function, &end, &runs, &tracer);
+        let runs = if matches!(end, End::Found(_)) { &search.runs } else { search.latest_seen() };
+        let text = describe(&end, runs, &tracer);
         // Before anything is printed, because a write to stdout can block.
         let disarmed = tracer.disarm();
         stdout::write(text)?;
@@ -98,8 +105,9 @@ impl Graph {
             End::Found(_) => Ok(ExitCode::SUCCESS),
             End::Signal(signal) => Ok((128 + signal.as_raw() as u8).into()),
             End::Timeout => {
-                let caller = incident.as_ref().and_then(|each| traceable.caller(each, &function));
-                self.explain_timeout(&function, caller, wanted_ns, &runs)
+                let function = search.runs.function();
+                let caller = incident.as_ref().and_then(|each| traceable.caller(each, function));
+                self.explain_timeout(&search, caller, wanted_ns)
             }
         }
     }
@@ -109,6 +117,14 @@ impl Graph {
         const LONGEST_DEFAULT_NS: u64 = 100_000_000;
         let default = incident.map_or(0, |incident| incident.limit_ns.min(LONGEST_DEFAULT_NS));
         self.longer_than.map_or(default, nanos)
+    }
+
+    fn state_cost(&self, functions: usize, buffers_kb: usize) {
+        let duration = readable(nanos(self.duration));
+        let buffers_mib = buffers_kb.div_ceil(1024);
+        log::info!(
+            "about to hook all {functions} traceable kernel functions for up to {duration}: kernel code can then take several times as long, in every process and even with --pid; the trace takes {buffers_mib} MiB, and up to one CPU to read"
+        );
     }
 
     fn announce(&self, function: &str, wanted_ns: u64, incident: Option<&Incident>) {
@@ -130,11 +146,12 @@ impl Graph {
 
     fn explain_timeout(
         &self,
-        function: &str,
+        search: &Search,
         caller: Option<&str>,
         wanted_ns: u64,
-        runs: &Runs,
     ) -> Result<ExitCode> {
+        let runs = &search.runs;
+        let function = printable(runs.function());
         let duration = readable(nanos(self.duration));
         if runs.shorter.runs() > 0 {
             bail!(
@@ -147,10 +164,19 @@ impl Graph {
             runs.unfinished().is_none(),
             "{function} did not return in {duration}; raise --duration to see all of its run"
         );
+        ensure!(
+            !search.has_moved_up(),
+            "{function} was not called again in {duration}; provoke it once more or raise --duration, or start at it with --function {}",
+            bare_function(&function)
+        );
         bail!(
             "{function} was not called in {duration}; provoke it or raise --duration, or if it is already running, name a function that it calls with --function"
         )
     }
+}
+
+fn printable(function: &str) -> String {
+    untrusted::text(function.as_bytes())
 }
 
 fn threads(pid: u32) -> Result<Vec<u32>> {
@@ -164,13 +190,13 @@ fn threads(pid: u32) -> Result<Vec<u32>> {
     Ok(tids)
 }
 
-async fn follow(tracer: &mut Tracer, runs: &mut Runs) -> Result<Run> {
+async fn follow(tracer: &mut Tracer, search: &mut Search<'_>) -> Result<Run> {
     loop {
         let Some(lines) = tracer.read()? else {
             tokio::time::sleep(IDLE_PAUSE).await;
             continue;
         };
-        if let Some(run) = lines.lines().find_map(|line| runs.feed(line)) {
+        if let Some(run) = search.feed(&lines, tracer)? {
             return Ok(run);
         }
         tokio::task::yield_now().await;
@@ -178,7 +204,8 @@ async fn follow(tracer: &mut Tracer, runs: &mut Runs) -> Result<Run> {
 }
 
 /// The run that was waited for, or else whatever was seen.
-fn describe(function: &str, end: &End, runs: &Runs, tracer: &Tracer) -> String {
+fn describe(end: &End, runs: &Runs, tracer: &Tracer) -> String {
+    let function = printable(runs.function());
     let who = |run: &Run| match run.tid().map(|tid| (tid, tracer.thread_name(tid))) {
         Some((tid, Some(name))) => format!("{name} (thread {tid})"),
         Some((tid, None)) => format!("thread {tid}"),

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result, anyhow};
 
-use crate::incident::{Incident, bare_function};
+use super::callers::callers;
+use crate::incident::{Incident, Trigger, bare_function};
 use crate::kernel::functions::alternatives;
 
 /// The text of `available_filter_functions`: a `symbol` or `symbol [module]` on each line.
@@ -25,6 +26,10 @@ impl Traceable {
             .or_else(|| related().min_by_key(|line| symbol(line).len()))
     }
 
+    pub fn count(&self) -> usize {
+        self.0.lines().count()
+    }
+
     pub fn named(&self, name: &str) -> Result<&str> {
         self.find(name).ok_or_else(|| {
             let fix = alternatives(name, self.0.lines().map(symbol));
@@ -42,6 +47,15 @@ impl Traceable {
         self.find(culprit).or_else(|| self.nearest_caller(incident, culprit)).with_context(|| {
             format!("neither {culprit} nor any caller of it can be traced; name a function with --function")
         })
+    }
+
+    /// The functions to trace in turn if `function` proves to be a step of a loop.
+    pub fn loop_candidates(&self, incident: &Incident, function: &str) -> Vec<&str> {
+        // The user chose a watched function, and its limit is on a single call.
+        if incident.trigger == Trigger::Function {
+            return Vec::new();
+        }
+        callers(incident, function).into_iter().filter_map(|frame| self.find(frame)).collect()
     }
 
     /// What to give `--function` to go one level up from `function`.
@@ -83,6 +97,14 @@ mod tests {
     fn a_pattern_is_no_name_and_gets_near_matches() {
         let error = traceable().named("wal*").unwrap_err().to_string();
         assert!(error.ends_with("one of walk"), "{error}");
+    }
+
+    #[test]
+    fn a_loop_is_looked_for_in_traceable_callers_but_not_above_a_watched_function() {
+        let mut incident = Incident::example();
+        assert_eq!(traceable().loop_candidates(&incident, "zap_pte_range"), ["__x64_sys_munmap"]);
+        incident.trigger = Trigger::Function;
+        assert!(traceable().loop_candidates(&incident, "zap_pte_range").is_empty());
     }
 
     #[test]

@@ -12,6 +12,8 @@ use anyhow::{Context, Result};
 use super::functions::symbol;
 
 const PREFIX: &str = "kspan-graph";
+/// The kernel's `NAME_MAX`.
+const MAX_NAME_BYTES: usize = 255;
 pub const GRAPH_FUNCTION: &str = "set_graph_function";
 const GRAPH_DEPTH: &str = "max_graph_depth";
 
@@ -22,7 +24,7 @@ const OPTIONS: [(&str, bool); 12] = [
     ("funcgraph-proc", true),
     ("funcgraph-duration", true),
     ("funcgraph-tail", true),
-    ("funcgraph-abstime", false),
+    ("funcgraph-abstime", true),
     ("funcgraph-overhead", false),
     ("funcgraph-overrun", false),
     ("funcgraph-args", false),
@@ -54,14 +56,23 @@ struct Borrowed {
     /// A bit for each of [`OPTIONS`].
     options_before: u16,
     depth_before: u32,
+    /// The depth for the first function.
     depth: u32,
-    symbol: String,
+    /// Every function that the run may trace: the first, and then its callers. An instance cannot
+    /// be renamed, so all of them are in its name from the start.
+    symbols: Vec<String>,
 }
 
 impl Borrowed {
     fn name(&self) -> String {
-        let Self { options_before, depth_before, depth, symbol } = self;
-        format!("{PREFIX}-{options_before:x}-{depth_before}-{depth}-{symbol}")
+        let Self { options_before, depth_before, depth, symbols } = self;
+        format!("{PREFIX}-{options_before:x}-{depth_before}-{depth}-{}", symbols.join("+"))
+    }
+
+    /// The depth for the function at this index. It grows where that is needed to keep the first
+    /// function and its callees in the tree.
+    fn depth_for(&self, index: usize) -> u32 {
+        if index == 0 { self.depth } else { self.depth.max(index as u32 + 2) }
     }
 
     fn from_name(name: &str) -> Option<Self> {
@@ -70,7 +81,7 @@ impl Borrowed {
             options_before: u16::from_str_radix(fields.next()?, 16).ok()?,
             depth_before: fields.next()?.parse().ok()?,
             depth: fields.next()?.parse().ok()?,
-            symbol: fields.next()?.to_owned(),
+            symbols: fields.next()?.split('+').map(str::to_owned).collect(),
         };
         (borrowed.name() == name).then_some(borrowed)
     }
@@ -82,17 +93,21 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// Makes the instance, and changes nothing else yet.
-    pub fn create(root: &Path, function: &str, depth: u32) -> Result<Self> {
+    /// Makes the instance, and changes nothing else yet. The last of `functions` are left out if
+    /// the name has no room for them.
+    pub fn create(root: &Path, functions: &[&str], depth: u32) -> Result<Self> {
         let is_on = |name| read(&root.join("options").join(name)).is_ok_and(|value| value == "1");
         let bits = OPTIONS.iter().enumerate().map(|(bit, (name, _))| u16::from(is_on(name)) << bit);
-        let borrowed = Borrowed {
+        let mut borrowed = Borrowed {
             options_before: bits.sum(),
             depth_before: (read(&root.join(GRAPH_DEPTH))?.parse())
                 .with_context(|| format!("{GRAPH_DEPTH} in tracefs is not a number"))?,
             depth,
-            symbol: symbol(function).to_owned(),
+            symbols: functions.iter().map(|function| symbol(function).to_owned()).collect(),
         };
+        while borrowed.name().len() > MAX_NAME_BYTES && borrowed.symbols.len() > 1 {
+            borrowed.symbols.pop();
+        }
         let instance = Self { root: root.to_owned(), borrowed };
         fs::create_dir(instance.folder()).context("cannot make a tracefs instance")?;
         Ok(instance)
@@ -124,38 +139,58 @@ impl Instance {
 
     pub fn borrow_settings(&self) -> Result<()> {
         self.set_options(|bit| OPTIONS[bit].1)?;
-        write(&self.root.join(GRAPH_DEPTH), &self.borrowed.depth.to_string())?;
-        write(&self.root.join(GRAPH_FUNCTION), &self.borrowed.symbol)
+        self.select_function(0)
     }
 
-    /// Stops the tracer and gives everything back. A function or a depth that someone else has set
-    /// in the meantime stays.
+    /// How many functions there are to select from.
+    pub fn function_count(&self) -> usize {
+        self.borrowed.symbols.len()
+    }
+
+    /// Traces the function at this index, in place of any other of kspan's.
+    pub fn select_function(&self, index: usize) -> Result<()> {
+        let symbol = self.borrowed.symbols.get(index).context("there is no function to trace")?;
+        write(&self.root.join(GRAPH_DEPTH), &self.borrowed.depth_for(index).to_string())?;
+        self.replace_function(Some(symbol))
+    }
+
+    /// Stops the tracer and gives everything back.
     pub fn remove(self) -> Result<()> {
-        let Borrowed { options_before, depth_before, depth, .. } = self.borrowed;
         // On older kernels any write here would keep the top-level buffer from ever growing by itself.
         if read(&self.folder().join("current_tracer"))? != "nop" {
             self.set("current_tracer", "nop")?;
         }
-        self.remove_function()?;
-        if read(&self.root.join(GRAPH_DEPTH))? == depth.to_string() {
-            write(&self.root.join(GRAPH_DEPTH), &depth_before.to_string())?;
-        }
-        self.set_options(|bit| options_before >> bit & 1 == 1)?;
+        self.give_back_settings()?;
         let folder = self.folder();
         fs::remove_dir(&folder).with_context(|| format!("cannot remove {}", folder.display()))
     }
 
-    fn remove_function(&self) -> Result<()> {
-        let (path, ours) = (self.root.join(GRAPH_FUNCTION), &self.borrowed.symbol);
+    /// A function or a depth that someone else has set in the meantime stays.
+    fn give_back_settings(&self) -> Result<()> {
+        let Borrowed { options_before, depth_before, .. } = self.borrowed;
+        self.replace_function(None)?;
+        let depth = read(&self.root.join(GRAPH_DEPTH))?;
+        let is_ours = |index| self.borrowed.depth_for(index).to_string() == depth;
+        if (0..self.function_count()).any(is_ours) {
+            write(&self.root.join(GRAPH_DEPTH), &depth_before.to_string())?;
+        }
+        self.set_options(|bit| options_before >> bit & 1 == 1)
+    }
+
+    /// The kernel takes the new list all at once. That matters, since an empty list traces everything.
+    fn replace_function(&self, new: Option<&str>) -> Result<()> {
+        let path = self.root.join(GRAPH_FUNCTION);
         let list = read(&path)?;
         // A function whose module has gone is listed by its address, and has no name to go by.
-        let is_ours = |entry: &&str| symbol(entry) == ours || entry.starts_with("0x");
-        match entries(&list).partition::<Vec<_>, _>(is_ours) {
-            (ours, _) if ours.is_empty() => Ok(()),
-            (_, theirs) => {
-                write(&path, &theirs.into_iter().map(symbol).collect::<Vec<_>>().join("\n"))
-            }
+        let is_ours = |entry: &&str| {
+            entry.starts_with("0x") || self.borrowed.symbols.iter().any(|ours| ours == entry)
+        };
+        let (ours, mut wanted): (Vec<_>, Vec<_>) = entries(&list).map(symbol).partition(is_ours);
+        if ours.is_empty() && new.is_none() {
+            return Ok(());
         }
+        wanted.extend(new);
+        write(&path, &wanted.join("\n"))
     }
 }
 
@@ -165,6 +200,25 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn what_was_set_for_a_caller_is_put_back_from_the_name_alone() {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path();
+        fs::create_dir(root.join("instances")).unwrap();
+        fs::write(root.join(GRAPH_DEPTH), "9").unwrap();
+        fs::write(root.join(GRAPH_FUNCTION), "").unwrap();
+        let too_long = "f".repeat(MAX_NAME_BYTES);
+        let instance = Instance::create(root, &["page", "step", "walk [m]", &too_long], 2).unwrap();
+        assert_eq!(instance.function_count(), 3);
+        instance.borrow_settings().unwrap();
+        instance.select_function(2).unwrap();
+        let settings = || [GRAPH_FUNCTION, GRAPH_DEPTH].map(|file| read(&root.join(file)).unwrap());
+        assert_eq!(settings(), ["walk", "4"]);
+
+        Instance::adopt(root, &instance.borrowed.name()).unwrap().give_back_settings().unwrap();
+        assert_eq!(settings(), ["", "9"]);
+    }
+
     proptest! {
         #![proptest_config(crate::seeded(500))]
 
@@ -173,9 +227,9 @@ mod tests {
             options_before: u16,
             depth_before: u32,
             depth: u32,
-            symbol in "[-a-z_.0-9]{1,30}",
+            symbols in prop::collection::vec("[-a-z_.0-9]{1,30}", 1..5),
         ) {
-            let borrowed = Borrowed { options_before, depth_before, depth, symbol };
+            let borrowed = Borrowed { options_before, depth_before, depth, symbols };
             prop_assert_eq!(Borrowed::from_name(&borrowed.name()), Some(borrowed));
         }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::line::{self, Call, Line, Step, Thread};
+use super::loops::LoopDetector;
 use super::tree::{NodeId, Tree};
 use crate::incident::bare_function;
 
@@ -45,11 +46,20 @@ impl Run {
     }
 }
 
+/// What a line can bring to light.
+pub enum Outcome {
+    /// A run that is long enough has ended.
+    Found(Run),
+    /// A loop calls the function, so its runs are short however long the loop takes.
+    InLoop,
+}
+
 pub struct Runs {
     function: String,
     wanted_ns: u64,
     running: BTreeMap<Thread, Run>,
     lines: u64,
+    loops: LoopDetector,
     /// The runs that were too short, merged.
     pub shorter: Tree,
     pub lost_events: u64,
@@ -63,13 +73,17 @@ impl Runs {
             wanted_ns,
             running: BTreeMap::new(),
             lines: 0,
+            loops: LoopDetector::new(wanted_ns),
             shorter: Tree::new(function),
             lost_events: 0,
         }
     }
 
-    /// The run that this line ends, if it is long enough.
-    pub fn feed(&mut self, line: &str) -> Option<Run> {
+    pub fn function(&self) -> &str {
+        &self.function
+    }
+
+    pub fn feed(&mut self, line: &str) -> Option<Outcome> {
         self.lines += 1;
         match line::parse(line)? {
             Line::Call(call) => self.follow(call),
@@ -84,9 +98,11 @@ impl Runs {
         }
     }
 
-    fn follow(&mut self, call: Call) -> Option<Run> {
-        let Call { thread, depth, function, step } = call;
+    fn follow(&mut self, call: Call) -> Option<Outcome> {
+        let Call { at_ns, thread, depth, function, step } = call;
         if depth == 0 && bare_function(function) != bare_function(&self.function) {
+            // This is the function that was traced before, and so its callees began no run.
+            self.running.remove(&thread);
             return None;
         }
         let starts = depth == 0 && !matches!(step, Step::Return { .. });
@@ -104,10 +120,10 @@ impl Runs {
         }
         let run = self.running.remove(&thread)?;
         if run.tree.total_ns() >= self.wanted_ns {
-            return Some(run);
+            return Some(Outcome::Found(run));
         }
         self.shorter.absorb(&run.tree);
-        None
+        self.loops.observe(thread, run.tree.total_ns(), at_ns?).then_some(Outcome::InLoop)
     }
 
     /// Any number of threads can be asleep in the function, or have died in it.
@@ -134,10 +150,21 @@ mod tests {
 
     /// Feeds lines written as `TID|MICROSECONDS|CODE`, or `lost`.
     fn feed(runs: &mut Runs, lines: &[&str]) -> Option<Run> {
-        lines.iter().find_map(|line| match line.split('|').collect::<Vec<_>>()[..] {
+        let outcome = lines.iter().find_map(|line| match line.split('|').collect::<Vec<_>>()[..] {
             [tid, us, code] => runs.feed(&format!(" 0)  task-{tid}  |  {us} us  |  {code}")),
             _ => runs.feed("CPU:0 [LOST 5 EVENTS]"),
-        })
+        });
+        match outcome? {
+            Outcome::Found(run) => Some(run),
+            Outcome::InLoop => panic!("lines without timestamps cannot show a loop"),
+        }
+    }
+
+    #[test]
+    fn the_rest_of_a_run_of_the_function_traced_before_is_no_run() {
+        let mut runs = Runs::new("root", 0);
+        assert!(feed(&mut runs, &["1|5|  leaf();", "1|9|} /* before */"]).is_none());
+        assert!(runs.unfinished().is_none());
     }
 
     #[test]

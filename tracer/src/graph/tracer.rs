@@ -19,8 +19,9 @@ const BUFFERS_KB: usize = 32 << 10;
 const SMALLEST_BUFFER_KB: usize = 256;
 
 pub struct Target<'a> {
-    /// As [`Traceable`] gave it.
-    pub function: &'a str,
+    /// The function to start with, and then the callers that may take its place, as [`Traceable`]
+    /// gave them.
+    pub functions: &'a [&'a str],
     /// Levels of calls below the function.
     pub depth: u32,
     /// Empty for all.
@@ -120,8 +121,10 @@ impl Tracer {
         read(&self.root().join("available_filter_functions")).map(Traceable)
     }
 
-    pub fn arm(&mut self, target: &Target) -> Result<()> {
-        let instance = Instance::create(self.root(), target.function, target.depth + 1)?;
+    /// Does all that can be done without slowing the kernel, and returns the size of the buffers
+    /// in KiB.
+    pub fn prepare(&mut self, target: &Target) -> Result<usize> {
+        let instance = Instance::create(self.root(), target.functions, target.depth + 1)?;
         let instance = self.instance.insert(instance);
         let folder = instance.folder();
         ensure!(
@@ -129,7 +132,8 @@ impl Tracer {
             "this kernel runs the function-graph tracer only in the trace buffer that everyone shares; boot Linux 6.11 or later, or use trace-cmd"
         );
         let cpus = fs::read_dir(folder.join("per_cpu")).map_or(1, Iterator::count).max(1);
-        instance.set("buffer_size_kb", &(BUFFERS_KB / cpus).max(SMALLEST_BUFFER_KB).to_string())?;
+        let buffer_kb = (BUFFERS_KB / cpus).max(SMALLEST_BUFFER_KB);
+        instance.set("buffer_size_kb", &buffer_kb.to_string())?;
         // An instance starts with the options of the top level. The end of a run must survive an overflow.
         for option in ["overwrite", "context-info", "nolatency-format", "disable_on_free"] {
             instance.set("trace_options", option)?;
@@ -141,6 +145,17 @@ impl Tracer {
         } else if kernel::in_host_pid_namespace() {
             instance.set("set_ftrace_notrace_pid", &std::process::id().to_string())?;
         }
+        Ok(buffer_kb * cpus)
+    }
+
+    fn instance(&self) -> Result<&Instance> {
+        self.instance.as_ref().context("the tracer is not prepared")
+    }
+
+    /// Hooks every kernel function, and starts to trace the first of the target's.
+    pub fn arm(&mut self) -> Result<()> {
+        let instance = self.instance()?;
+        let folder = instance.folder();
         instance.borrow_settings()?;
         instance.set("current_tracer", TRACER)?;
         let open = || -> std::io::Result<_> {
@@ -156,6 +171,19 @@ impl Tracer {
         };
         self.output = Some(open().context("cannot open the tracer's output")?);
         Ok(())
+    }
+
+    /// Goes over to the target's function at this index, and says whether there is one. The kernel
+    /// stays hooked, so this is far quicker than to arm again.
+    pub fn switch_to(&mut self, index: usize) -> Result<bool> {
+        let instance = self.instance()?;
+        if index >= instance.function_count() {
+            return Ok(false);
+        }
+        instance.select_function(index)?;
+        // The buffers are full of the last function's runs, which would take seconds to read.
+        instance.set("trace", "")?;
+        Ok(true)
     }
 
     /// Some of the whole lines that are waiting, or `None` if nothing is.
