@@ -1,0 +1,6 @@
+//! The span arithmetic on a simulated machine, with its events in every order that a kernel allows.
+
+mod interrupted_hooks;
+mod random_runs;
+mod steal;
+mod world;
