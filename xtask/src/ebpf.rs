@@ -13,6 +13,8 @@ const TARGET: &str = "bpfel-unknown-none";
 const OBJECT: &str = "tracer/bpf/kspan.bpf.o";
 /// The digests by which plain `cargo test` notices a stale object.
 const DIGESTS: &str = "tracer/bpf/inputs.sha256";
+/// The version that builds the checked-in object, without its patch level.
+const PINNED_RUST: &str = env!("CARGO_PKG_RUST_VERSION");
 const SOURCE_CRATES: [&str; 2] = [PACKAGE, "tracer-common"];
 const RUSTFLAGS: [&str; 4] = [
     // Aya insists on an architecture; the programs use nothing that depends on it.
@@ -34,12 +36,14 @@ pub fn build() -> Result<()> {
 
 /// Rebuilds the object and fails unless the checkout already holds the same.
 pub fn check() -> Result<()> {
+    let version = toolchain::rust_version()?;
+    let is_ci = env::var_os("CI").is_some();
+    let can_compare = can_compare(&version, is_ci)?;
     let object = compile()?;
-    let (version, pinned) = (toolchain::rust_version()?, env!("CARGO_PKG_RUST_VERSION"));
-    if !version.starts_with(&format!("{pinned}.")) {
+    if !can_compare {
         eprintln!(
-            "xtask: WARNING: {OBJECT} is built with Rust {pinned}, so it was not compared with \
-             what Rust {version} builds; the unit tests still check that it is not stale"
+            "xtask: WARNING: {OBJECT} is built with Rust {PINNED_RUST}, so it was not compared \
+             with what Rust {version} builds; the unit tests still check that it is not stale"
         );
         return Ok(());
     }
@@ -53,6 +57,20 @@ pub fn check() -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Whether this version of Rust builds the same bytes as the pinned one.
+///
+/// A developer may work with another. CI may not, because nothing else shows that the object came
+/// from the source: whoever changes the object can change its digest too.
+fn can_compare(version: &str, is_ci: bool) -> Result<bool> {
+    let is_pinned = version.starts_with(&format!("{PINNED_RUST}."));
+    ensure!(
+        is_pinned || !is_ci,
+        "{OBJECT} is built with Rust {PINNED_RUST}, so Rust {version} cannot check it; \
+         give CI Rust {PINNED_RUST}, or raise `rust-version` and run `cargo xtask build-ebpf`",
+    );
+    Ok(is_pinned)
 }
 
 /// Lints the programs as they are compiled: for BPF, without the standard library.
@@ -108,4 +126,20 @@ fn digests(root: &Path, object: &[u8]) -> Result<String> {
     }
     rows.sort();
     Ok(rows.iter().map(|(name, digest)| format!("{digest}  {name}\n")).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_rust_fails_the_comparison_in_ci_and_only_skips_it_elsewhere() {
+        let pinned = format!("{PINNED_RUST}.1");
+        assert!(can_compare(&pinned, true).unwrap());
+        assert!(can_compare(&pinned, false).unwrap());
+        for other in ["2.0.0".to_owned(), format!("{PINNED_RUST}0.0")] {
+            assert!(can_compare(&other, true).is_err());
+            assert!(!can_compare(&other, false).unwrap());
+        }
+    }
 }
