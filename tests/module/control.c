@@ -6,7 +6,8 @@
  * Writing "CONTEXT MILLISECONDS" to /proc/kspan_stall runs a stall on the
  * writer's CPU, and returns when it is over. With 0 milliseconds it lasts until
  * "stop" is written or the module is unloaded. Several stalls can run at once.
- * Reading the file gives the wall-clock length of the last one, in nanoseconds.
+ * Reading the file gives three times of the last one, in nanoseconds: its
+ * wall-clock length, its undisturbed part and its run-queue wait.
  *
  * The time of each context is spent under kspan_stall_CONTEXT(), in the leaf
  * kspan_stall_spin(). Only "branches" has leaves of its own.
@@ -25,9 +26,11 @@ atomic_t stops;
 bool unloading;
 struct workqueue_struct *queue;
 static atomic64_t last_measured_ns;
+static atomic64_t last_undisturbed_ns;
+static atomic64_t last_runqueue_ns;
 static struct proc_dir_entry *control_file;
 
-noinline u64 kspan_stall_spin(const struct stall *stall, u64 length_ns)
+noinline u64 kspan_stall_spin(struct stall *stall, u64 length_ns)
 {
 	return burn(stall, length_ns);
 }
@@ -61,8 +64,11 @@ static int run_stall(const struct context *context, unsigned int length_ms)
 	init_completion(&stall->done);
 
 	error = context->run(stall);
-	if (!error)
+	if (!error) {
 		atomic64_set(&last_measured_ns, stall->measured_ns);
+		atomic64_set(&last_undisturbed_ns, stall->undisturbed_ns);
+		atomic64_set(&last_runqueue_ns, stall->runqueue_ns);
+	}
 	kfree(stall);
 	return error;
 }
@@ -95,7 +101,8 @@ static ssize_t control_write(struct file *file, const char __user *from, size_t 
 
 static int control_show(struct seq_file *file, void *unused)
 {
-	seq_printf(file, "%lld\n", atomic64_read(&last_measured_ns));
+	seq_printf(file, "%lld %lld %lld\n", atomic64_read(&last_measured_ns),
+		   atomic64_read(&last_undisturbed_ns), atomic64_read(&last_runqueue_ns));
 	return 0;
 }
 

@@ -8,10 +8,13 @@
 #include <linux/hrtimer.h>
 #include <linux/interrupt.h>
 #include <linux/irq_work.h>
+#include <linux/sched.h>
 #include <linux/workqueue.h>
 
 #define FOREVER			U64_MAX
 #define SPINS_PER_CLOCK_READ	10000
+/* As a multiple of the fastest lap. An emulated CPU's speed varies by itself. */
+#define SLOWEST_UNDISTURBED_LAP	3
 /* One turn of a loop that yields or drops its lock between turns. */
 #define TURN_NS			(200 * NSEC_PER_USEC)
 
@@ -20,6 +23,8 @@
  * @wanted_ns: how long to stall, or FOREVER
  * @started_ns: when a stall that is made of many turns began
  * @measured_ns: how long it really took
+ * @undisturbed_ns: of a stall that is one spin, the part in which nothing else ran
+ * @runqueue_ns: of such a stall, the part that it waited for its CPU
  * @stops: the value of the global count when it began; a change ends it
  * @cpu: the writer's CPU
  * @done: completed by a stall that runs outside the writer
@@ -32,6 +37,8 @@ struct stall {
 	u64 wanted_ns;
 	u64 started_ns;
 	u64 measured_ns;
+	u64 undisturbed_ns;
+	u64 runqueue_ns;
 	int stops;
 	int cpu;
 	struct completion done;
@@ -53,27 +60,46 @@ extern atomic_t stops;
 extern bool unloading;
 extern struct workqueue_struct *queue;
 
-u64 kspan_stall_spin(const struct stall *stall, u64 length_ns);
+u64 kspan_stall_spin(struct stall *stall, u64 length_ns);
 
 static __always_inline bool stopped(const struct stall *stall)
 {
 	return atomic_read(&stops) != stall->stops || READ_ONCE(unloading);
 }
 
-/* Burns @length_ns of wall-clock time, and returns how much it really was. */
-static __always_inline u64 burn(const struct stall *stall, u64 length_ns)
+/*
+ * Burns @length_ns of wall-clock time, and returns how much it really was.
+ *
+ * Every lap does the same work. So a lap that takes much longer than the fastest
+ * was interrupted, preempted or paused by the host, and the others were not.
+ */
+static __always_inline u64 burn(struct stall *stall, u64 length_ns)
 {
+	u64 earlier_wait_ns = READ_ONCE(current->sched_info.run_delay);
 	u64 start_ns = ktime_get_ns();
-	u64 spun_ns;
+	u64 fastest_lap_ns = 0;
+	u64 undisturbed_ns = 0;
+	u64 spun_ns = 0;
+	u64 lap_ns;
 	int i;
 
 	do {
 		/* Not cpu_relax(): an emulator leaves the guest for each one. */
 		for (i = 0; i < SPINS_PER_CLOCK_READ; i++)
 			barrier();
-		spun_ns = ktime_get_ns() - start_ns;
+		lap_ns = ktime_get_ns() - start_ns - spun_ns;
+		spun_ns += lap_ns;
+		if (lap_ns <= SLOWEST_UNDISTURBED_LAP * fastest_lap_ns)
+			undisturbed_ns += lap_ns;
+		if (!fastest_lap_ns || lap_ns < fastest_lap_ns)
+			fastest_lap_ns = lap_ns;
 	} while (spun_ns < length_ns && !stopped(stall));
 
+	if (length_ns == stall->wanted_ns) {
+		/* With interrupts off nothing else can run, however slow a lap was. */
+		stall->undisturbed_ns = irqs_disabled() ? spun_ns : undisturbed_ns;
+		stall->runqueue_ns = READ_ONCE(current->sched_info.run_delay) - earlier_wait_ns;
+	}
 	return spun_ns;
 }
 

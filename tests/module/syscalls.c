@@ -61,12 +61,12 @@ static noinline int kspan_stall_sleep_spin(struct stall *stall)
 	return 0;
 }
 
-static noinline void kspan_stall_cheap(const struct stall *stall)
+static noinline void kspan_stall_cheap(struct stall *stall)
 {
 	burn(stall, BRANCH_UNIT_NS);
 }
 
-static noinline void kspan_stall_dear(const struct stall *stall)
+static noinline void kspan_stall_dear(struct stall *stall)
 {
 	burn(stall, 3 * BRANCH_UNIT_NS);
 }

@@ -120,9 +120,22 @@ static noinline int kspan_stall_schedule(void *data)
 	return 0;
 }
 
-static int run_in_kthread(struct stall *stall, int (*function)(void *))
+/* A polling thread that has gone wrong: it never lets another task have its CPU. */
+static noinline int kspan_stall_stuck_poller(void *data)
 {
-	struct task_struct *thread = kthread_create(function, stall, KBUILD_MODNAME);
+	struct stall *stall = data;
+	u64 spun_ns;
+
+	preempt_disable();
+	spun_ns = kspan_stall_spin(stall, stall->wanted_ns);
+	preempt_enable();
+	finish(stall, spun_ns);
+	return 0;
+}
+
+static int run_in_kthread(struct stall *stall, int (*function)(void *), const char *name)
+{
+	struct task_struct *thread = kthread_create(function, stall, "%s", name);
 
 	if (IS_ERR(thread))
 		return PTR_ERR(thread);
@@ -139,12 +152,18 @@ static int run_in_kthread(struct stall *stall, int (*function)(void *))
 
 static int run_kthread(struct stall *stall)
 {
-	return run_in_kthread(stall, kspan_stall_kthread);
+	return run_in_kthread(stall, kspan_stall_kthread, KBUILD_MODNAME);
 }
 
 static int run_schedule(struct stall *stall)
 {
-	return run_in_kthread(stall, kspan_stall_schedule);
+	return run_in_kthread(stall, kspan_stall_schedule, KBUILD_MODNAME);
+}
+
+/* It is named like a thread of threaded NAPI, so that kspan's default rules apply. */
+static int run_stuck_poller(struct stall *stall)
+{
+	return run_in_kthread(stall, kspan_stall_stuck_poller, "napi/stall-0");
 }
 
 const struct context thread_contexts[] = {
@@ -153,5 +172,6 @@ const struct context thread_contexts[] = {
 	{ "lock",		run_lock },
 	{ "kthread",		run_kthread },
 	{ "schedule",		run_schedule },
+	{ "stuck_poller",	run_stuck_poller },
 	{}
 };

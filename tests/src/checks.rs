@@ -2,15 +2,13 @@
 
 use crate::{Daemon, Record, Running, assert_within, perform, wait_for};
 
-/// Checks that none of the records of interest blames anything.
+/// Checks that there is no record of interest, whatever its trigger.
 ///
 /// A test machine's host can pause it at any moment, and `no_ticks` is the right report of that.
+/// So if such a record could be of interest, first take those out with a [`crate::PauseDetector`].
 #[track_caller]
 pub fn assert_no_alarm(records: &[Record], of_interest: impl Fn(&Record) -> bool) {
-    let alarms: Vec<_> = records
-        .iter()
-        .filter(|record| of_interest(record) && !record.is(&[("trigger", "no_ticks")]))
-        .collect();
+    let alarms: Vec<_> = records.iter().filter(|record| of_interest(record)).collect();
     assert!(alarms.is_empty(), "{alarms:#?}");
 }
 

@@ -8,6 +8,7 @@ mod checks;
 mod daemon;
 mod kernel_log;
 mod metrics;
+mod pauses;
 mod record;
 mod recording;
 mod stall;
@@ -22,6 +23,7 @@ pub use checks::{assert_flood_is_capped, assert_no_alarm, assert_scheduler_metri
 pub use daemon::Daemon;
 pub use kernel_log::KernelLog;
 pub use metrics::Metrics;
+pub use pauses::PauseDetector;
 pub use record::Record;
 pub use recording::{Recording, assert_recording_agrees, section};
 pub use stall::Stall;

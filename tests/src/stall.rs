@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::{Running, shell, succeed};
+use crate::{Record, Running, shell, succeed, wait_for};
 
 const CONTROL: &str = "/proc/kspan_stall";
 
@@ -28,13 +28,34 @@ impl Stall {
         Self(Some(Running::workload(&format!("stall {context} {ms} --cpu {}", Self::CPU))))
     }
 
+    /// Starts a process that always wants the stalling CPU, and returns once it is there. It is
+    /// niced, so that it takes only a fifth of that CPU from a stall that can be preempted.
+    pub fn rival() -> Running {
+        let rival = Running::workload(&format!("spin 600000 --cpu {}", Self::CPU));
+        let pid = rival.0.id();
+        // SAFETY: the call takes no pointer.
+        assert_eq!(unsafe { libc::setpriority(libc::PRIO_PROCESS, pid, 6) }, 0);
+        // A workload takes its name after it has moved to its CPU.
+        wait_for("the rival to start", || {
+            let comm = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap();
+            (comm.trim() == "ks-spin").then_some(())
+        });
+        rival
+    }
+
     pub fn pid(&self) -> u32 {
         self.0.as_ref().unwrap().0.id()
     }
 
     /// Waits for the end, and returns the true length in nanoseconds.
-    pub fn finish(mut self) -> f64 {
-        self.0.take().unwrap().result().number("true_ns")
+    pub fn finish(self) -> f64 {
+        self.times().number("true_ns")
+    }
+
+    /// Waits for the end, and returns what the module measured: `true_ns`, and for a stall that is
+    /// one spin, its `undisturbed_ns` and `runqueue_ns`. `tests/module/stall.h` explains them.
+    pub fn times(mut self) -> Record {
+        self.0.take().unwrap().result()
     }
 }
 

@@ -40,6 +40,9 @@ const DEFAULT: Boot = Boot {
 
 const ALL: Boot = Boot { only_in_all: true, timeout: Duration::from_secs(3600), ..DEFAULT };
 
+/// The plain CPU, with what `kvm_amd` needs to run a guest of its own.
+const CPU_WITH_KVM: &str = "qemu64,+svm,+npt";
+
 const HOOKS: &str = "machine::every_hook";
 /// The least that shows each kind of span to be timed rightly.
 const EACH_KIND: &str = "ground_truth::each_sampled_context";
@@ -71,6 +74,7 @@ pub const BOOTS: &[Boot] = &[
             "ground_truth::a_stall_that_never_ends",
             "silence::busy_polling",
             "silence::a_pause",
+            "starvation::",
             "machine::a_cpu",
             "on_demand::a_stall_among_storms",
             "watch::it_fires_above",
@@ -86,11 +90,21 @@ pub const BOOTS: &[Boot] = &[
         filters: &["graph::lazy::a_stall_leads"],
         ..DEFAULT
     },
+    // The other tests need every CPU to be sampled, so this one cannot share a boot.
+    Boot { name: "7.x-lazy-nohz", append: "nohz_full=1", filters: &["nohz_full::"], ..DEFAULT },
     Boot {
         name: "7.x-full",
         model: Model::Full,
-        append: "lockdown=integrity ipv6.disable=1",
-        filters: &[NO_LOST_SYSCALL, "machine::secure_boot", "machine::without_ipv6"],
+        append: "lockdown=integrity ipv6.disable=1 vsyscall=xonly",
+        cpu: Some(CPU_WITH_KVM),
+        filters: &[
+            NO_LOST_SYSCALL,
+            "classic_hooks::",
+            "machine::secure_boot",
+            "machine::without_ipv6",
+            "silence::vcpu_",
+            "silence::vsyscalls",
+        ],
         ..DEFAULT
     },
     Boot {

@@ -6,6 +6,8 @@ const SPIN: &str = "kspan_stall_spin [kspan_stall]";
 /// An emulated machine has slow paths of its own, so the limit is high.
 const LIMIT: &str = "--max-kernel-time=1s";
 const STALL_MS: u64 = 2000;
+/// How much of a stall may be filed under the wrong name. The module overlooks very short interrupts.
+const MISFILED_SHARE: f64 = 0.03;
 
 /// On PREEMPT_RT a softirq is a thread's work, and does not nest in a syscall.
 fn is_rt() -> bool {
@@ -13,22 +15,51 @@ fn is_rt() -> bool {
 }
 
 /// A right report of something other than the stall.
-fn is_bystander(record: &Record) -> bool {
+fn is_bystander(record: &Record, pauses: &PauseDetector) -> bool {
     // The host can pause the whole guest at any moment.
     let is_pause = record.is(&[("trigger", "no_ticks"), ("culprit", "")])
         && record.0["all_cpus_stalled"] == true
-        && !record.has_frame("kspan_stall_");
+        && !record.has_frame("kspan_stall_")
+        && pauses.explains(record);
     // The other CPU may spin until the stalled one takes an interrupt, or RCU's booster until it
     // leaves a softirq.
     let waits = record.has_frame("smp_call_function") || (is_rt() && record.has_frame("rt_mutex"));
     is_pause || (waits && record.number("cpu") != f64::from(Stall::CPU))
 }
 
+/// Checks that the stall's time is all there, and that each part is filed under the right name.
+#[track_caller]
+fn assert_times(incident: &Record, truth: &Record, context: &str) {
+    let true_ns = truth.number("true_ns");
+    // The module measures wall time, in which the stall may also have waited for its CPU.
+    let parts = ["kernel_ns", "interrupted_ns", "runqueue_ns"].map(|part| incident.number(part));
+    assert_within(5.0, parts.iter().sum(), true_ns, context);
+
+    // The sum is right, so a least value for two of the parts also caps the others. The module
+    // cannot do better, since an interrupt looks to it like a pause by the host, which is kernel time.
+    let undisturbed_ns = truth.number("undisturbed_ns");
+    let waited_ns = truth.number("runqueue_ns");
+    assert!(undisturbed_ns > 0.0, "the module did not time {context}: {truth:?}");
+    // A busy host disturbs most of a spin, but interrupts alone never take half of a CPU.
+    let least_kernel_ns = undisturbed_ns.max((true_ns - waited_ns) / 2.0);
+    for (part, least_ns) in [("kernel_ns", least_kernel_ns), ("runqueue_ns", waited_ns)] {
+        assert!(
+            incident.number(part) >= least_ns - MISFILED_SHARE * true_ns,
+            "{context} has too little {part}: {incident:?} against {truth:?}"
+        );
+    }
+}
+
 /// Runs a stall, checks that nothing else is reported meanwhile, and returns its incident.
 #[track_caller]
-fn only_incident(kspan: &Daemon, context: &str, fields: &[(&str, &str)]) -> Record {
+fn only_incident(
+    kspan: &Daemon,
+    pauses: &PauseDetector,
+    context: &str,
+    fields: &[(&str, &str)],
+) -> Record {
     let before = kspan.records().len();
-    let true_ns = Stall::start(context, STALL_MS).finish();
+    let truth = Stall::start(context, STALL_MS).times();
     let closed = wait_for(context, || {
         kspan
             .records()
@@ -40,28 +71,25 @@ fn only_incident(kspan: &Daemon, context: &str, fields: &[(&str, &str)]) -> Reco
         .records()
         .split_off(before)
         .into_iter()
-        .filter(|record| record.text("id") != closed.text("id") && !is_bystander(record))
+        .filter(|record| record.text("id") != closed.text("id") && !is_bystander(record, pauses))
         .collect();
     assert!(others.is_empty(), "{context} also gave {others:#?}");
-    // The module measures wall time, in which the stall may also have waited for its CPU.
-    let measured_ns =
-        ["kernel_ns", "interrupted_ns", "runqueue_ns"].map(|part| closed.number(part)).iter().sum();
-    assert_within(5.0, measured_ns, true_ns, context);
-    assert!(closed.number("kernel_ns") > true_ns / 2.0, "{closed:?}");
+    assert_times(&closed, &truth, context);
     closed
 }
 
 /// Stops kspan, and checks that no incident turned up late.
 #[track_caller]
-fn assert_count(mut kspan: Daemon, incidents: usize) {
+fn assert_count(mut kspan: Daemon, pauses: &PauseDetector, incidents: usize) {
     let mut records = kspan.stop();
-    records.retain(|record| !record.is(&[("state", "open")]) && !is_bystander(record));
+    records.retain(|record| !record.is(&[("state", "open")]) && !is_bystander(record, pauses));
     assert_eq!(records.len(), incidents, "{records:#?}");
 }
 
 #[test]
 fn each_sampled_context_gives_one_incident_with_its_culprit() {
     Stall::load_module();
+    let pauses = PauseDetector::start();
     let kspan = Daemon::trace(&[LIMIT]);
     for (context, kind, name) in [
         ("syscall", "syscall", "write"),
@@ -70,7 +98,7 @@ fn each_sampled_context_gives_one_incident_with_its_culprit() {
         ("work", "work", "kspan_stall_work [kspan_stall]"),
         ("kthread", "kthread", "kspan_stall"),
     ] {
-        let incident = only_incident(&kspan, context, &[("kind", kind)]);
+        let incident = only_incident(&kspan, &pauses, context, &[("kind", kind)]);
         incident.assert_is(&[
             ("name", name),
             ("trigger", "kernel_time"),
@@ -85,30 +113,35 @@ fn each_sampled_context_gives_one_incident_with_its_culprit() {
             );
         }
     }
-    assert_count(kspan, 5);
+    // Where the kernel can be preempted, a rival turns a fifth of the stall into run-queue wait.
+    let _rival = Stall::rival();
+    only_incident(&kspan, &pauses, "syscall", &[("kind", "syscall")]);
+    assert_count(kspan, &pauses, 6);
 }
 
 #[test]
 fn time_without_ticks_is_reported_afterwards() {
     Stall::load_module();
+    let pauses = PauseDetector::start();
     let kspan = Daemon::trace(&[LIMIT]);
-    let irqs_off = only_incident(&kspan, "irqs_off", &[("kind", "syscall")]);
+    let irqs_off = only_incident(&kspan, &pauses, "irqs_off", &[("kind", "syscall")]);
     irqs_off.assert_is(&[("trigger", "no_ticks"), ("severity", "slow"), ("culprit", "")]);
     irqs_off.assert_frame("kspan_stall_irqs_off");
     assert!(irqs_off.number("unsampled_ns") > 0.9 * irqs_off.number("kernel_ns"), "{irqs_off:?}");
-    let hardirq = only_incident(&kspan, "hardirq", &[("kind", "hardirq")]);
+    let hardirq = only_incident(&kspan, &pauses, "hardirq", &[("kind", "hardirq")]);
     hardirq.assert_is(&[("trigger", "no_ticks"), ("culprit", "kspan_stall_hardirq [kspan_stall]")]);
-    assert_count(kspan, 2);
+    assert_count(kspan, &pauses, 2);
 }
 
 #[test]
 fn a_nested_interrupt_is_not_charged_to_its_syscall() {
     Stall::load_module();
+    let pauses = PauseDetector::start();
     let kspan = Daemon::trace(&[LIMIT]);
-    only_incident(&kspan, "nested_softirq", &[("kind", "softirq")]);
-    let hardirq = only_incident(&kspan, "nested_hardirq", &[("kind", "hardirq")]);
+    only_incident(&kspan, &pauses, "nested_softirq", &[("kind", "softirq")]);
+    let hardirq = only_incident(&kspan, &pauses, "nested_hardirq", &[("kind", "hardirq")]);
     assert!(is_rt() || hardirq.is(&[("comm", "ks-stall")]), "{hardirq:?}");
-    assert_count(kspan, 2);
+    assert_count(kspan, &pauses, 2);
 }
 
 #[test]

@@ -3,16 +3,19 @@
 #![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod bugs;
+mod classic_hooks;
 mod disk;
 mod graph;
 mod ground_truth;
 mod hazards;
 mod lockdep;
 mod machine;
+mod nohz_full;
 mod on_demand;
 mod overload;
 mod scheduler;
 mod silence;
+mod starvation;
 mod stress;
 mod stuck;
 mod watch;

@@ -7,6 +7,7 @@ const MODE: &str = "--syscalls=on-demand";
 #[test]
 fn a_stall_among_storms_of_identical_calls_is_the_only_incident() {
     Stall::load_module();
+    let pauses = PauseDetector::start();
     let mut kspan = Daemon::run(&[MODE, "--max-kernel-time=400ms", "--lockup-time=1s"]);
     let _storms = [(); 3].map(|()| Running::workload("alike 600000 64"));
     let probes = || kspan.metrics().sum("kspan_syscall_probes_total", &[]);
@@ -16,7 +17,9 @@ fn a_stall_among_storms_of_identical_calls_is_the_only_incident() {
     lockup.assert_is(&[("name", "write"), ("culprit", "kspan_stall_spin [kspan_stall]")]);
     drop(stall);
     kspan.await_record(&[("id", lockup.text("id")), ("state", "closed")]);
-    assert_no_alarm(&kspan.stop(), |record| record.text("id") != lockup.text("id"));
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| {
+        record.text("id") != lockup.text("id")
+    });
 }
 
 #[test]

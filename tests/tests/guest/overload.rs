@@ -4,26 +4,35 @@ use kspan_tests::*;
 
 const SYSCALLS: [&str; 1] = [r#"kind="syscall""#];
 
-fn start_load(ms: u64) -> (Vec<Running>, Vec<Running>) {
+/// Returns the processes that make syscalls, and those that only spin.
+pub fn start_load(ms: u64) -> (Vec<Running>, Vec<Running>) {
     let start =
         |count, name| (0..count).map(|_| Running::workload(&format!("{name} {ms}"))).collect();
     (start(8, "syscalls"), start(4, "spin"))
 }
 
-#[test]
-fn every_syscall_is_counted() {
-    let mut kspan = Daemon::run(&["--max-kernel-time=1s"]);
+/// Overloads the machine for `ms`, and compares kspan's count of syscalls with the callers' own.
+#[track_caller]
+pub fn assert_syscalls_are_counted(kspan: &Daemon, ms: u64) {
     let before = kspan.metrics().sum("kspan_span_seconds_count", &SYSCALLS);
-    let (callers, _spinners) = start_load(8000);
+    let (callers, _spinners) = start_load(ms);
     let calls: f64 = callers.into_iter().map(|caller| caller.result().number("calls")).sum();
     let counted = kspan.metrics().sum("kspan_span_seconds_count", &SYSCALLS) - before;
     assert_within(1.0, counted, calls, "syscalls");
-    assert_no_alarm(&kspan.stop(), |_| true);
+}
+
+#[test]
+fn every_syscall_is_counted() {
+    let pauses = PauseDetector::start();
+    let mut kspan = Daemon::run(&["--max-kernel-time=1s"]);
+    assert_syscalls_are_counted(&kspan, 8000);
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |_| true);
 }
 
 #[test]
 fn every_stall_is_found_and_nothing_else() {
     Stall::load_module();
+    let pauses = PauseDetector::start();
     let mut kspan = Daemon::trace(&["--max-kernel-time=300ms"]);
     let load = start_load(600_000);
     let work = "kspan_stall_work [kspan_stall]";
@@ -38,5 +47,5 @@ fn every_stall_is_found_and_nothing_else() {
         kspan.await_record(&[("id", open.text("id")), ("state", "closed")]);
     }
     drop(load);
-    assert_no_alarm(&kspan.stop(), |record| !record.has_frame("kspan_stall_"));
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| !record.has_frame("kspan_stall_"));
 }

@@ -9,6 +9,7 @@ const LIMITS: [&str; 2] = ["--max-kernel-time=1s", "--lockup-time=1s"];
 #[test]
 fn vcpu_a_busy_guest_is_never_blamed() {
     succeed(&mut shell("modprobe kvm_amd"));
+    let pauses = PauseDetector::start();
     let mut kspan = Daemon::run(&[
         "--max-kernel-time=200ms",
         "--lockup-time=500ms",
@@ -27,12 +28,15 @@ fn vcpu_a_busy_guest_is_never_blamed() {
     let is_set_up = |record: &Record| {
         ["kvm_dev_ioctl", "kvm_vm_ioctl"].iter().any(|frame| record.has_frame(frame))
     };
-    assert_no_alarm(&kspan.stop(), |record| record.is(&[("name", "ioctl")]) && !is_set_up(record));
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| {
+        record.is(&[("name", "ioctl")]) && !is_set_up(record)
+    });
 }
 
 #[test]
 fn busy_polling_threads_short_work_items_and_process_storms() {
     Stall::load_module();
+    let pauses = PauseDetector::start();
     let mut kspan = Daemon::run(&LIMITS);
     assert!(perform("sqpoll 3000").number("cpu_ns") > 1e9);
     // The thread was seen, and it is the rule that kept it quiet.
@@ -41,7 +45,19 @@ fn busy_polling_threads_short_work_items_and_process_storms() {
     for workload in ["seccomp 2000", "forks 2500", "bad-faults 2000"] {
         perform(workload);
     }
-    assert_no_alarm(&kspan.stop(), |_| true);
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |_| true);
+}
+
+/// Each call is a fault that the kernel emulates, with the same registers as the last.
+#[test]
+fn vsyscalls_in_a_tight_loop_are_no_long_fault() {
+    let pauses = PauseDetector::start();
+    // Three samples in a row reach this limit, and most samples land in the kernel.
+    let mut kspan = Daemon::trace(&["--max-kernel-time=60ms", "--comm=ks-vsyscalls"]);
+    perform("vsyscalls 8000");
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| {
+        record.is(&[("kind", "fault")]) || record.is(&[("kind", "return")])
+    });
 }
 
 #[test]
@@ -56,11 +72,12 @@ fn kswapd_under_steady_pressure_is_no_lockup() {
     let device = succeed(&mut shell(
         "modprobe loop; truncate -s 8G /tmp/sparse; losetup --find --show /tmp/sparse",
     ));
+    let pauses = PauseDetector::start();
     let mut kspan = Daemon::trace(&["--lockup-time=1s"]);
     let before = scanned();
     let _reader = Running::workload(&format!("pressure 600000 {} 8192", device.trim()));
     wait_for("kswapd to scan a gigabyte", || (scanned() > before + (1 << 18)).then_some(()));
-    let records = kspan.stop();
+    let records = pauses.unexplained(kspan.stop());
     assert_no_alarm(&records, |record| record.is(&[("severity", "lockup")]));
     assert_no_alarm(&records, |record| {
         record.is(&[("name", "kswapd")]) && record.number("kernel_ns") < 1e9
@@ -69,6 +86,7 @@ fn kswapd_under_steady_pressure_is_no_lockup() {
 
 #[test]
 fn a_pause_of_the_whole_guest_blames_nobody() {
+    let pauses = PauseDetector::start();
     let mut kspan = Daemon::run(&LIMITS);
     let _load = ["syscalls 600000", "faults 600000", "yields 600000"].map(Running::workload);
     let gap = || kspan.metrics().sum("kspan_sampler_gap_seconds_total", &[]);
@@ -79,5 +97,7 @@ fn a_pause_of_the_whole_guest_blames_nobody() {
     }
     for record in kspan.stop() {
         record.assert_is(&[("trigger", "no_ticks"), ("severity", "slow"), ("culprit", "")]);
+        // The other tests count on this to excuse a pause that nobody asked for.
+        assert!(pauses.explains(&record), "the pause detector missed {record:?}");
     }
 }

@@ -11,6 +11,7 @@ fn a_reload_changes_limits_and_rules_and_a_bad_file_changes_nothing() {
         std::fs::write(file.path(), format!("\u{feff}comm = 'ks-*'\r\n{text}")).unwrap()
     };
     save("max_kernel_time = '1h'");
+    let pauses = PauseDetector::start();
     let mut kspan = Daemon::run(&["--config", file.path().to_str().unwrap()]);
     perform("urandom 300 --name ks-too-short");
 
@@ -30,7 +31,9 @@ fn a_reload_changes_limits_and_rules_and_a_bad_file_changes_nothing() {
 
     perform("urandom 300 --name ks-reported");
     kspan.await_record(&[("comm", "ks-reported"), ("state", "closed")]);
-    assert_no_alarm(&kspan.stop(), |record| !record.is(&[("comm", "ks-reported")]));
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| {
+        !record.is(&[("comm", "ks-reported")])
+    });
 }
 
 #[test]

@@ -4,6 +4,7 @@ use kspan_tests::*;
 
 #[test]
 fn sleeping_spinning_and_storms_of_short_kernel_entries_raise_nothing() {
+    let pauses = PauseDetector::start();
     let mut kspan = Daemon::trace(&["--comm=ks-quiet", "--comm=ks-urandom"]);
     for name in ["sleep", "spin", "syscalls", "faults", "bad-faults", "yields", "seccomp"] {
         let both =
@@ -14,5 +15,5 @@ fn sleeping_spinning_and_storms_of_short_kernel_entries_raise_nothing() {
     // The same watchdog does see a real one.
     perform("urandom 300");
     kspan.await_record(&[("comm", "ks-urandom")]);
-    assert_no_alarm(&kspan.stop(), |record| record.is(&[("comm", "ks-quiet")]));
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| record.is(&[("comm", "ks-quiet")]));
 }

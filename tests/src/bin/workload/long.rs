@@ -217,7 +217,9 @@ pub fn huge_fault() -> Value {
 pub fn stall(context: &str, ms: usize) -> Value {
     const CONTROL: &str = "/proc/kspan_stall";
     fs::write(CONTROL, format!("{context} {ms}")).unwrap();
-    json!({ "true_ns": fs::read_to_string(CONTROL).unwrap().trim().parse::<u64>().unwrap() })
+    let line = fs::read_to_string(CONTROL).unwrap();
+    let times: Vec<u64> = line.split_whitespace().map(|word| word.parse().unwrap()).collect();
+    json!({ "true_ns": times[0], "undisturbed_ns": times[1], "runqueue_ns": times[2] })
 }
 
 /// Calls of `getrandom` that each take at least about this long, on any machine.
