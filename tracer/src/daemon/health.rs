@@ -45,7 +45,7 @@ impl Finding {
         let detail = if losses.is_empty() {
             "none".to_owned()
         } else if degraded {
-            format!("{counts}; docs/metrics.md gives the fix for each reason")
+            format!("{counts}; metrics.md in kspan's manual gives the fix for each reason")
         } else {
             format!("{counts}, which is a normal trickle")
         };
