@@ -141,7 +141,7 @@ impl Config {
             max_kernel_ns: flags
                 .max_kernel_time
                 .or(file.max_kernel_time)
-                .map_or(100_000_000, Interval::ns),
+                .map_or(crate::incident::DEFAULT_MAX_KERNEL_NS, Interval::ns),
             lockup_ns: flags.lockup_time.or(file.lockup_time).map_or(watchdog_ns, Interval::ns),
             max_total_ns: flags
                 .max_total_time

@@ -15,3 +15,6 @@ pub use self::storm::{Storm, StormDetector};
 
 /// On demand, a syscall is suspect once samples have found it for this long.
 pub const SUSPECT_NS: u64 = 100_000_000;
+
+/// By this much kernel time, an incident has enough samples for a culprit that is likely to last.
+pub const SETTLED_NS: u64 = 5_000_000_000;

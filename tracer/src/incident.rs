@@ -14,6 +14,12 @@ pub use self::call_tree::CallTree;
 pub const SCHEMA: u32 = 1;
 /// The name of a frame that cannot be resolved.
 pub const UNRESOLVED: &str = "[unresolved]";
+/// The length at which a stretch is slow, unless the settings say otherwise.
+pub const DEFAULT_MAX_KERNEL_NS: u64 = 100_000_000;
+/// The name of a `return` span in which a signal kills the task.
+pub const DYING_OF_SIGNAL: &str = "signal";
+/// The name of a `return` span that follows an interrupt of user code.
+pub const AFTER_INTERRUPT: &str = "interrupt";
 
 /// How incidents are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Deserialize)]
@@ -201,6 +207,9 @@ pub struct Incident {
     /// The longest on-CPU time without a sleep.
     pub kernel_ns: u64,
     pub total_kernel_ns: u64,
+    /// The part of `total_kernel_ns` in stretches that rules ignore, if there were any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ignored_ns: Option<u64>,
     pub longest_unpreempted_ns: u64,
     pub runqueue_ns: u64,
     pub sleep_ns: u64,
@@ -263,7 +272,10 @@ impl Incident {
 
     /// The time that passed the limit.
     pub fn judged_ns(&self) -> u64 {
-        if self.trigger == Trigger::TotalTime { self.total_kernel_ns } else { self.kernel_ns }
+        match self.trigger {
+            Trigger::TotalTime => self.total_kernel_ns.saturating_sub(self.ignored_ns.unwrap_or(0)),
+            _ => self.kernel_ns,
+        }
     }
 
     pub fn samples(&self) -> u64 {

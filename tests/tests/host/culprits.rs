@@ -89,7 +89,6 @@ fn every_culprit_in_a_metric_and_every_link_on_a_page_leads_to_an_incident() {
     let none_open = r#"kspan_open_incidents{kind="syscall",severity="slow"} 0"#;
     let metrics =
         wait_for("their end", || Some(kspan.metrics().0).filter(|all| all.contains(none_open)));
-    kspan.stop();
 
     let values_after = |text: &str, lead: &str| -> Vec<String> {
         text.split(lead).skip(1).map(|rest| rest.split('"').next().unwrap().to_owned()).collect()
@@ -98,8 +97,9 @@ fn every_culprit_in_a_metric_and_every_link_on_a_page_leads_to_an_incident() {
     culprits.retain(|culprit| culprit != "other");
     assert!(culprits.len() >= 4, "{metrics}");
     for culprit in culprits {
-        assert!(!stored(&kspan.state_dir(), &["--culprit", &culprit]).is_empty(), "{culprit}");
+        wait_for(&culprit, || stored(&kspan.state_dir(), &["--culprit", &culprit]).pop());
     }
+    kspan.stop();
     let incidents = stored(&kspan.state_dir(), &[]);
     let mut ids = values_after(&page, "incidents/");
     ids.retain(|id| id.len() == "6a2e0c50-9f3a71c4".len() && id.as_bytes()[8] == b'-');

@@ -120,6 +120,11 @@ impl Assembly {
     }
 
     fn observe(&mut self, record: &Record) {
+        // An interrupt that lands on the command may be any process's doing.
+        let is_interrupt = matches!(record.span.origin.kind, Kind::Hardirq | Kind::Softirq);
+        if self.status.features.command_only && is_interrupt {
+            return;
+        }
         let mut observation = decode::record(record, &mut self.naming.symbols, &self.status);
         observation.on_nohz_full_cpu =
             !self.configured.sample_nohz_full && self.status.nohz_full_cpus.contains(&record.cpu);

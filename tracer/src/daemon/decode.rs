@@ -10,7 +10,7 @@ use tracer_common::{
 use super::Status;
 use crate::bpf::Shared;
 use crate::detect::{Observation, SpanKey, Storm};
-use crate::incident::{Frame, Task};
+use crate::incident::{AFTER_INTERRUPT, DYING_OF_SIGNAL, Frame, Task};
 use crate::kernel::names;
 use crate::symbols::kernel::KernelSymbols;
 use crate::symbols::own_frames;
@@ -34,9 +34,9 @@ fn name(
 ) -> (String, Option<String>) {
     let mut function = |address| symbols.frame(address).function.to_string();
     let name = match (origin.kind, origin.name) {
-        (Kind::Return, NAME_SIGNAL) => "signal".into(),
+        (Kind::Return, NAME_SIGNAL) => DYING_OF_SIGNAL.into(),
         (Kind::Return, NAME_EXIT_GROUP) => "exit_group".into(),
-        (Kind::Return, NAME_INTERRUPT) => "interrupt".into(),
+        (Kind::Return, NAME_INTERRUPT) => AFTER_INTERRUPT.into(),
         (Kind::Syscall | Kind::Return, number) => names::syscall(number, compat),
         (Kind::Hardirq, vector @ ..=0xff) => names::vector(vector),
         (Kind::Hardirq | Kind::Work, address) => function(address),

@@ -114,12 +114,12 @@ impl Assembler {
             }
             None => return Vec::new(),
         };
-        let has_risen = track.update(observation, &self.judge, &mut self.ids, host);
+        let is_record_due = track.update(observation, &self.judge, &mut self.ids, host);
         if matches!(event, Event::End | Event::Gone) {
             return Vec::from_iter(track.report(State::Closed, host));
         }
         let mut reports = Vec::new();
-        if has_risen {
+        if is_record_due {
             reports.extend(track.report(State::Open, host));
         }
         if self.tracks.len() >= MAX_TRACKS {

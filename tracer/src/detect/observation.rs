@@ -2,7 +2,7 @@
 
 use tracer_common::{Event, Kind, Times};
 
-use crate::incident::{Frame, Task, UNRESOLVED, bare_function};
+use crate::incident::{AFTER_INTERRUPT, Frame, Task, UNRESOLVED, bare_function};
 
 /// The functions under which a fault, or a return from an interrupt, does work that can take long.
 const LONG_WORK: [&str; 9] = [
@@ -55,7 +55,7 @@ impl Observation {
     pub fn needs_stack_proof(&self) -> bool {
         match self.key.kind {
             Kind::Fault => true,
-            Kind::Return => self.name == "interrupt",
+            Kind::Return => self.name == AFTER_INTERRUPT,
             _ => false,
         }
     }

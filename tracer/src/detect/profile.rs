@@ -97,19 +97,18 @@ impl Profile {
     /// The functions that another run of the same path could have as its culprit. A rule's `culprit`
     /// is matched against all of them, so that it holds from a span's first few samples on.
     pub fn possible_culprits(&self) -> Vec<&str> {
-        /// A function that is really in only 80% of the samples is in this many in a row once in 200
-        /// runs. Each sample without it takes `SAMPLES_PER_MISS` more to make up for.
-        const CONVINCING_SAMPLES: u64 = 24;
-        const SAMPLES_PER_MISS: u64 = 20;
-        let samples = self.samples();
-        // Two fewer than half, because a few samples can easily fall outside the loop.
-        let least_samples = samples.div_ceil(2).saturating_sub(2);
+        /// The standard deviation of a share near `CULPRIT_SHARE`, when it comes from one sample.
+        const DEVIATION: f64 = 0.4;
+        const CULPRIT_SHARE: f64 = 0.8;
+        let samples = self.samples() as f64;
+        let error = DEVIATION / samples.sqrt();
+        // This margin is the wider one, because the first few samples often fall outside the loop.
+        let least_share = CULPRIT_SHARE - 4.0 * error;
+        let certain_share = CULPRIT_SHARE + 2.5 * error;
         let mut possible = Vec::new();
-        for seen in self.functions_in(least_samples) {
+        for seen in self.functions_in((least_share * samples) as u64) {
             possible.push(seen.function);
-            let misses = samples - seen.samples;
-            let is_beyond_doubt = samples >= CONVINCING_SAMPLES + misses * SAMPLES_PER_MISS;
-            if is_beyond_doubt && !is_generic(seen.function) {
+            if seen.samples as f64 >= certain_share * samples && !is_generic(seen.function) {
                 // Its callers can no longer be the culprit.
                 break;
             }

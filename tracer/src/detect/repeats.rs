@@ -18,7 +18,7 @@ const LONGEST_HOLD_NS: u64 = 10_000_000_000;
 const RELEASE_GAP_NS: u64 = 1_000_000_000;
 
 /// As many as the metrics have series for.
-const MAX_OTHER_CULPRITS: usize = 256;
+const MAX_CULPRITS: usize = 256;
 
 /// What incidents must share to be repeats of each other.
 #[derive(PartialEq, Eq, Hash)]
@@ -64,7 +64,7 @@ struct Group {
 impl Group {
     fn fold(&mut self, incident: &Incident) {
         self.folded += 1;
-        let room = MAX_OTHER_CULPRITS.saturating_sub(self.culprits.len());
+        let room = MAX_CULPRITS.saturating_sub(self.culprits.len());
         self.culprits.extend(incident.culprit_labels().take(room).map(str::to_owned));
         let longest = self.longest.get_or_insert_with(|| incident.clone());
         self.is_mixed |= Likeness::of(longest).process != Likeness::of(incident).process;
@@ -91,6 +91,8 @@ impl Group {
 pub struct RepeatLimiter {
     window_started_ns: u64,
     written: u32,
+    /// The culprits of what has been written in this window.
+    culprits: HashSet<String>,
     groups: HashMap<Option<Likeness>, Group>,
     /// The open incidents that have been written, and those held back, with when that was.
     shown: HashSet<String>,
@@ -122,7 +124,11 @@ impl RepeatLimiter {
         let has_room = self.groups.len() < MAX_GROUPS || self.groups.contains_key(&likeness);
         let group = self.groups.entry(likeness.filter(|_| has_room)).or_default();
         let is_within_quota = group.written < EACH_IN_FULL && self.written < ALL_IN_FULL;
-        if !was_held && has_room && is_within_quota {
+        // The metrics name a culprit at once, so a search for it must not wait for the summary.
+        let is_new_culprit =
+            self.culprits.len() < MAX_CULPRITS && !self.culprits.contains(incident.culprit_label());
+        if is_new_culprit || (!was_held && has_room && is_within_quota) {
+            self.culprits.insert(incident.culprit_label().to_owned());
             group.written += 1;
             self.written += 1;
             return true;
@@ -158,6 +164,7 @@ impl RepeatLimiter {
             return Vec::new();
         }
         self.written = 0;
+        self.culprits.clear();
         self.groups.drain().filter_map(|(_, group)| group.summary()).collect()
     }
 }
@@ -202,11 +209,24 @@ mod tests {
         };
         let written = (0..1000).filter(|&number| limiter.admit(&varied(number), 0)).count() as u64;
         let summaries = limiter.flush(u64::MAX);
-        assert!(written as usize + summaries.len() <= 121);
+        assert!(written as usize + summaries.len() <= MAX_CULPRITS + 1);
         assert_eq!(
             written + summaries.iter().map(|incident| 1 + incident.repeats).sum::<u64>(),
             1000
         );
+    }
+
+    #[test]
+    fn the_first_incident_of_a_culprit_is_written_at_once_even_in_a_flood() {
+        let mut limiter = RepeatLimiter::default();
+        for number in 0..200 {
+            let mut incident = numbered(number, State::Closed);
+            incident.task.process = format!("program{number}");
+            limiter.admit(&incident, 0);
+        }
+        let novel = Incident { culprit: Some("novel".into()), ..numbered(200, State::Closed) };
+        assert!(limiter.admit(&novel, 0));
+        assert!(!limiter.admit(&Incident { id: "201".into(), ..novel }, 0));
     }
 
     #[test]

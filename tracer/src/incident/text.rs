@@ -6,7 +6,7 @@ mod tree;
 use tracer_common::Kind;
 
 pub use self::advice::{advice, suggested_rule};
-use super::{Incident, Severity, State, Trigger};
+use super::{DYING_OF_SIGNAL, Incident, Severity, State, Trigger};
 use crate::text::units::readable;
 
 /// Who, in what, and how long.
@@ -25,12 +25,12 @@ pub fn sentence(incident: &Incident) -> String {
         Kind::Work => format!("in work item {name}"),
         Kind::Kthread => "without sleeping".to_owned(),
         Kind::Fault => "in a page fault".to_owned(),
-        Kind::Return if name == "signal" => "dying of a signal".to_owned(),
+        Kind::Return if name == DYING_OF_SIGNAL => "dying of a signal".to_owned(),
         Kind::Return => format!("on its way back from {name}"),
     };
     let about = if incident.estimated { "about " } else { "" };
     let time = match incident.trigger {
-        Trigger::TotalTime => format!("{about}{} in all", readable(incident.total_kernel_ns)),
+        Trigger::TotalTime => format!("{about}{} in all", readable(incident.judged_ns())),
         Trigger::IrqStorm => format!(
             "{} of {} in short interrupts, mostly",
             readable(incident.kernel_ns),

@@ -8,7 +8,7 @@ use tracer_common::Kind;
 
 use super::{Interval, Limits, Patterns, pattern, value};
 use crate::incident::{Severity, Task};
-use crate::text::untrusted;
+use crate::text::{instance, untrusted};
 
 /// They follow the user's own, which can therefore override them.
 pub const DEFAULT_RULES: &str = include_str!("default_rules.toml");
@@ -118,10 +118,18 @@ fn spellings(frame: &str) -> [&str; 2] {
 impl Rule {
     pub fn matches(&self, subject: &Subject) -> bool {
         self.kind.allows([subject.kind.label()])
-            && self.name.allows(spellings(subject.name))
+            && self.matches_name(subject)
             && self.matches_task(subject)
             && self.culprit.allows(subject.culprits.iter().flat_map(|frame| spellings(frame)))
             && self.stack.allows(subject.stack.iter().flat_map(|frame| spellings(frame)))
+    }
+
+    fn matches_name(&self, subject: &Subject) -> bool {
+        let is_numbered_thread =
+            || subject.kind == Kind::Kthread && subject.name.contains(|c: char| c.is_ascii_digit());
+        self.name.allows(spellings(subject.name))
+            || (is_numbered_thread()
+                && self.name.allows([&*instance::without_digits(subject.name)]))
     }
 
     fn matches_task(&self, subject: &Subject) -> bool {

@@ -2,7 +2,7 @@
 //! every host.
 
 /// The kernel threads that put a number straight after their name.
-const NUMBERED_THREADS: [&str; 4] = ["kswapd", "kcompactd", "kdamond", "kdamond."];
+const NUMBERED_THREADS: [&str; 6] = ["kswapd", "kcompactd", "kdamond", "kdamond.", "kipmi", "spi"];
 
 /// A name without the numbers that a separator sets apart at its end. Other digits are part of the
 /// name: `vhost-812` is `vhost`, but `python3` and `f2fs_gc` stay.
@@ -34,6 +34,12 @@ pub fn strip_kernel_thread(comm: &str) -> String {
     strip(comm.split('/').next().unwrap_or(comm))
 }
 
+/// A kernel thread's name with no digit at all, as in `jbd`. Rules may spell it so, because that is
+/// how earlier releases reported it.
+pub fn without_digits(name: &str) -> String {
+    name.replace(|c: char| c.is_ascii_digit(), "").trim_end_matches(['-', '_', ':', '.']).into()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -57,6 +63,7 @@ mod tests {
             ("irq/24-eth0", "irq"),
             ("md127_raid10", "md_raid"),
             ("iou-sqp-4711", "iou-sqp"),
+            ("kipmi0", "kipmi"),
             ("kdamond.0", "kdamond"),
             ("jbd2/sda1-8", "jbd2"),
             ("f2fs_gc-259:3", "f2fs_gc"),

@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use tracer_common::Kind;
 
 use super::Families;
+use crate::detect::SETTLED_NS;
 use crate::incident::{Incident, Severity, State, Trigger};
 use crate::text::units::seconds;
 
@@ -15,8 +16,6 @@ const MAX_LAST_SERIES: usize = 50;
 const MAX_CULPRIT_SERIES: usize = 200 - Kind::COUNT;
 /// A culprit that has been quiet this long gives its series to a new one that needs it.
 const CULPRIT_EXPIRY: Duration = Duration::from_secs(3600);
-/// A shorter incident is charged only when it closes, to the culprit that all its samples show.
-const SETTLED_NS: u64 = 5_000_000_000;
 
 /// A moment by both clocks. The wall clock can be wrong, so it is only shown, and decides nothing.
 #[derive(Clone, Copy)]
@@ -82,7 +81,8 @@ impl IncidentMetrics {
         }
     }
 
-    /// Keeps up with the incidents that are open, so that one that never ends is counted too.
+    /// Keeps up with the incidents that are open, so that one that never ends is counted too. A
+    /// shorter one is charged only when it closes, to the culprit that all its samples show.
     pub fn follow(&mut self, open: &[Incident], now: Now) {
         for incident in open.iter().filter(|incident| incident.total_kernel_ns >= SETTLED_NS) {
             if let Some(known) = self.open.get_mut(&incident.id) {

@@ -24,7 +24,6 @@ pub fn report(call: &Observation, policy: &Policy, ids: &mut Ids, host: &Host) -
     };
     let mut samples = Profile::default();
     samples.add(&call.stack);
-    let grounds =
-        Grounds { span: call, verdict: &verdict, stretch: call.times.current, samples: &samples };
+    let grounds = Grounds::whole(call, &verdict, &samples);
     Some(Raised::new(call, host.lost_events, ids, host).report(State::Closed, &grounds, host))
 }

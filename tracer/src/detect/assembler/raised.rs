@@ -29,6 +29,15 @@ pub struct Grounds<'a> {
     /// What the record gives as the kernel time.
     pub stretch: Stretch,
     pub samples: &'a Profile,
+    /// The time of the stretches that rules ignore.
+    pub ignored_ns: u64,
+}
+
+impl<'a> Grounds<'a> {
+    /// The grounds of a span that is all one stretch.
+    pub fn whole(span: &'a Observation, verdict: &'a Verdict, samples: &'a Profile) -> Self {
+        Self { span, verdict, stretch: span.times.current, samples, ignored_ns: 0 }
+    }
 }
 
 /// An incident that has been raised.
@@ -39,7 +48,9 @@ pub struct Raised {
     lost_before: u64,
     /// The severity of the last record, once there is one.
     pub severity: Option<Severity>,
-    /// The culprits of the records so far.
+    /// The trigger of the last record.
+    trigger: Option<Trigger>,
+    /// The culprits of the records so far, with that of the last one first.
     culprits: Vec<String>,
 }
 
@@ -50,6 +61,7 @@ impl Raised {
             started_at: host.time_of(span.key.started_ns),
             lost_before,
             severity: None,
+            trigger: None,
             culprits: Vec::new(),
         }
     }
@@ -59,13 +71,20 @@ impl Raised {
         let incident = self.incident(state, grounds, host);
         let reached = Some(incident.severity) > self.severity;
         self.severity = Some(incident.severity);
+        self.trigger = Some(incident.trigger);
         self.culprits = incident.culprit_labels().map(str::to_owned).collect();
         Report { incident, reached, user_addresses: grounds.span.user_addresses.clone() }
     }
 
+    /// Whether the last record names another trigger or culprit than the incident has now.
+    pub fn is_outdated(&self, now: &Incident) -> bool {
+        let last_culprit = self.culprits.first().map(String::as_str);
+        self.trigger != Some(now.trigger) || last_culprit != Some(now.culprit_label())
+    }
+
     /// The incident as it stands.
     pub fn incident(&self, state: State, grounds: &Grounds, host: &Host) -> Incident {
-        let Grounds { span, verdict, stretch, samples } = *grounds;
+        let Grounds { span, verdict, stretch, samples, ignored_ns } = *grounds;
         let times = &span.times;
         let had_no_ticks = verdict.trigger == Trigger::NoTicks;
         let mut incident = Incident {
@@ -81,6 +100,7 @@ impl Raised {
             cpu: span.cpu,
             kernel_ns: stretch.kernel_ns,
             total_kernel_ns: times.total.kernel_ns,
+            ignored_ns: Some(ignored_ns).filter(|&ns| ns > 0),
             longest_unpreempted_ns: times.longest_unpreempted_ns(),
             runqueue_ns: times.runqueue_ns,
             sleep_ns: times.sleep_ns,

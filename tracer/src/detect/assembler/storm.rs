@@ -35,15 +35,15 @@ impl RaisedStorm {
 
     pub fn report(&mut self, state: State, host: &Host) -> Report {
         let no_samples = Profile::default();
-        self.raised.report(state, &grounds(&self.handler, &self.verdict, &no_samples), host)
+        self.raised.report(state, &Grounds::whole(&self.handler, &self.verdict, &no_samples), host)
     }
 
     pub fn open_incident(&self, host: &Host) -> Incident {
         let no_samples = Profile::default();
-        self.raised.incident(State::Open, &grounds(&self.handler, &self.verdict, &no_samples), host)
+        self.raised.incident(
+            State::Open,
+            &Grounds::whole(&self.handler, &self.verdict, &no_samples),
+            host,
+        )
     }
-}
-
-fn grounds<'a>(span: &'a Observation, verdict: &'a Verdict, samples: &'a Profile) -> Grounds<'a> {
-    Grounds { span, verdict, stretch: span.times.current, samples }
 }

@@ -38,12 +38,11 @@ impl SampledStretch {
 
     /// Only `proven_ns` of the span's time is certainly not a run of short spans.
     pub fn judge(&mut self, span: &Observation, proven_ns: u64, judge: &Judge) {
-        let mostly_works = self.working_samples * 2 >= self.samples.samples().max(1);
-        if self.length.kernel_ns < judge.least_stretch_ns
-            || (span.needs_stack_proof() && !mostly_works)
-        {
+        if self.length.kernel_ns < judge.least_stretch_ns {
             return;
         }
+        let mostly_works = self.working_samples * 2 >= self.samples.samples().max(1);
+        let proven_ns = if span.needs_stack_proof() && !mostly_works { 0 } else { proven_ns };
         let evidence = Evidence {
             // User code cannot keep the sampler away, so unsampled time needs no proof.
             kernel_ns: self.length.kernel_ns.min(proven_ns.max(self.length.unsampled_ns)),

@@ -11,7 +11,7 @@ use super::stretch::SampledStretch;
 use super::{Host, Report};
 use crate::detect::judge::{Judge, MatchedRule, Verdict, judge_total, total_is_worse};
 use crate::detect::profile::Profile;
-use crate::detect::{Observation, SUSPECT_NS};
+use crate::detect::{Observation, SETTLED_NS, SUSPECT_NS};
 use crate::incident::{Incident, Severity, State};
 use crate::policy::Effect;
 
@@ -55,6 +55,8 @@ pub struct Track {
     pub heard_ns: u64,
     lost_before: u64,
     raised: Option<Raised>,
+    /// The kernel time at which the incident is next compared with its last record.
+    review_at_ns: u64,
 }
 
 impl Track {
@@ -70,10 +72,11 @@ impl Track {
             heard_ns: host.now_ns,
             lost_before: host.lost_events,
             raised: None,
+            review_at_ns: SETTLED_NS,
         }
     }
 
-    /// Takes in a record and judges the span. Returns whether its severity has risen.
+    /// Takes in a record and judges the span. Returns whether a new open record is due.
     pub fn update(
         &mut self,
         record: Observation,
@@ -102,7 +105,20 @@ impl Track {
         if severity.is_some() && self.raised.is_none() {
             self.raised = Some(Raised::new(&self.latest, self.lost_before, ids, host));
         }
-        self.raised.as_ref().is_some_and(|raised| severity > raised.severity)
+        let has_risen = self.raised.as_ref().is_some_and(|raised| severity > raised.severity);
+        has_risen || self.review(host)
+    }
+
+    /// Whether a long incident has come to differ from its last record, which rested on few samples.
+    /// It is looked at each time that its length has doubled, so few records come of this.
+    fn review(&mut self, host: &Host) -> bool {
+        let total_ns = self.latest.times.total.kernel_ns;
+        if total_ns < self.review_at_ns {
+            return false;
+        }
+        self.review_at_ns = 2 * total_ns;
+        let now = self.open_incident(host);
+        self.raised.as_ref().zip(now).is_some_and(|(raised, now)| raised.is_outdated(&now))
     }
 
     fn take_times(&mut self, mut record: Observation, judge: &Judge, host: &Host) {
@@ -180,13 +196,18 @@ impl Track {
         self.exit_watch.map_or(0, |watch| total_ns.saturating_sub(watch.unwatched_ns))
     }
 
-    /// The confirmed time of all stretches that are not pardoned.
-    fn total_ns(&self) -> u64 {
+    /// The confirmed time of the stretches that rules ignore.
+    fn pardoned_ns(&self) -> u64 {
         let mut pardoned_ns = self.memory.pardoned_ns;
         if self.current.is_pardoned() {
             pardoned_ns += self.current.length.confirmed_ns();
         }
-        self.latest.times.total.confirmed_ns().saturating_sub(pardoned_ns)
+        pardoned_ns
+    }
+
+    /// The confirmed time of all other stretches.
+    fn total_ns(&self) -> u64 {
+        self.latest.times.total.confirmed_ns().saturating_sub(self.pardoned_ns())
     }
 
     /// The samples of those stretches.
@@ -241,17 +262,16 @@ impl Track {
         let total_counts = verdict
             .as_ref()
             .is_none_or(|verdict| total_is_worse(self.total_ns(), *stretch, verdict));
-        Some(match &self.total.verdict {
-            Some(verdict) if total_counts => describe(&Grounds {
-                span,
-                verdict,
-                stretch: *stretch,
-                samples: &self.total_samples(),
-            }),
-            _ => {
-                describe(&Grounds { span, verdict: verdict.as_ref()?, stretch: *stretch, samples })
+        let total_samples;
+        let (verdict, samples) = match &self.total.verdict {
+            Some(verdict) if total_counts => {
+                total_samples = self.total_samples();
+                (verdict, &total_samples)
             }
-        })
+            _ => (verdict.as_ref()?, samples),
+        };
+        let ignored_ns = self.pardoned_ns();
+        Some(describe(&Grounds { span, verdict, stretch: *stretch, samples, ignored_ns }))
     }
 
     pub fn report(&mut self, state: State, host: &Host) -> Option<Report> {

@@ -2,7 +2,9 @@
 
 use tracer_common::Kind;
 
-use crate::incident::{Incident, Severity, State, Trigger, UNRESOLVED, bare_function};
+use crate::incident::{
+    DEFAULT_MAX_KERNEL_NS, Incident, Severity, State, Trigger, UNRESOLVED, bare_function,
+};
 use crate::text::units::readable;
 
 /// One sentence at a time.
@@ -138,25 +140,36 @@ fn for_a_syscall(name: &str) -> &'static str {
 /// A rule that would allow this incident and little else, as lines of TOML.
 ///
 /// There is none for a lockup or a pause, which are never normal, nor before the length is known.
+/// Nor is there one where a rule has applied: the new one would take its place, and lift its cap on
+/// the severity.
 pub fn suggested_rule(incident: &Incident) -> Vec<String> {
-    let limit_key = match incident.trigger {
-        _ if incident.severity == Severity::Lockup || incident.state != State::Closed => {
-            return Vec::new();
-        }
-        Trigger::KernelTime => "max_kernel_time",
-        Trigger::TotalTime => "max_total_time",
-        Trigger::NoTicks | Trigger::IrqStorm | Trigger::Function => return Vec::new(),
-    };
+    let is_excusable = incident.severity == Severity::Slow
+        && incident.state == State::Closed
+        && incident.rule.is_none()
+        && matches!(incident.trigger, Trigger::KernelTime | Trigger::TotalTime);
+    if !is_excusable {
+        return Vec::new();
+    }
     let is_of_a_process = matches!(incident.kind, Kind::Syscall | Kind::Fault | Kind::Return);
     let process = Some(incident.task.process.as_str())
         .filter(|_| is_of_a_process && !incident.task.is_various());
-    let limit = roomy_limit(incident);
+    let is_total = incident.trigger == Trigger::TotalTime;
+    // A total may have replaced a slow stretch, which needs room too, and may have another culprit.
+    let has_slow_stretch = !is_total || incident.kernel_ns >= DEFAULT_MAX_KERNEL_NS;
+    let culprit = incident.culprit.as_deref().filter(|_| !(is_total && has_slow_stretch));
+    let stretch_limit = has_slow_stretch.then(|| match incident.kernel_ns {
+        // Twice as much would be at or past the usual lockup time.
+        5_000_000_001.. => "lockup_time".to_owned(),
+        kernel_ns => roomy_limit(kernel_ns),
+    });
+    let total_limit = is_total.then(|| roomy_limit(incident.judged_ns()));
     let keys = [
         ("kind", Some(incident.kind.label())),
         ("name", Some(incident.name.as_str())),
         ("process", process),
-        ("culprit", incident.culprit.as_deref().map(bare_function)),
-        (limit_key, Some(limit.as_str())),
+        ("culprit", culprit.map(bare_function)),
+        ("max_kernel_time", stretch_limit.as_deref()),
+        ("max_total_time", total_limit.as_deref()),
     ];
     let lines = keys.into_iter().filter_map(|(key, value)| {
         // A process can have a star in its name, which must not widen the rule.
@@ -165,15 +178,13 @@ pub fn suggested_rule(incident: &Incident) -> Vec<String> {
     std::iter::once("[[rule]]".to_owned()).chain(lines).collect()
 }
 
-/// A round limit of at least twice the incident's time.
-fn roomy_limit(incident: &Incident) -> String {
+/// A round limit of at least twice `ns`.
+fn roomy_limit(ns: u64) -> String {
     const MILLISECOND_NS: u64 = 1_000_000;
-    let wanted_ms = incident.judged_ns().div_ceil(MILLISECOND_NS) * 2;
+    let wanted_ms = ns.div_ceil(MILLISECOND_NS) * 2;
     let mut round_numbers =
         (0..15).flat_map(|power| [1, 2, 5].map(|digit| digit * 10u64.pow(power)));
     match round_numbers.find(|&ms| ms >= wanted_ms).unwrap_or(wanted_ms) {
-        // More than this would be past the usual lockup time.
-        10_001.. if incident.trigger == Trigger::KernelTime => "lockup_time".to_owned(),
         ms @ 1000.. => format!("{}s", ms / 1000),
         ms => format!("{ms}ms"),
     }

@@ -60,11 +60,13 @@ fn a_stretch_whose_sleep_was_lost_is_still_judged_by_its_own_samples() {
 fn a_long_total_replaces_a_slow_stretch_and_a_lockup_replaces_that() {
     let mut bench = Bench::syscall();
     only(bench.sample(125, "first root"), State::Open, Severity::Slow, Trigger::KernelTime);
+    let mut reports = Vec::new();
     for _ in 0..250 {
-        assert!(bench.run(1, Event::Sleep).is_empty() && bench.sample(50, "scan root").is_empty());
+        reports.extend(bench.run(1, Event::Sleep));
+        reports.extend(bench.sample(50, "scan root"));
     }
-    let open = bench.assembler.open(&bench.host);
-    let total = only(open, State::Open, Severity::Slow, Trigger::TotalTime);
+    // The store and the metrics must not be left with the first culprit while it goes on.
+    let total = only(reports, State::Open, Severity::Slow, Trigger::TotalTime);
     assert_eq!((total.culprit_label(), total.kernel_ns), ("scan", 126 * MS));
     assert_eq!(total.other_culprits, ["first"]);
 
@@ -107,6 +109,69 @@ fn a_culprit_in_a_rule_holds_although_the_first_samples_point_elsewhere() {
 fn a_rule_for_a_caller_of_the_culprit_only_puts_the_incident_off() {
     let mut bench = Bench::new(Kind::Syscall, "read", "[[rule]]\nculprit = 'root'\nignore = true");
     only(bench.sample(1000, "stuck root"), State::Open, Severity::Slow, Trigger::KernelTime);
+}
+
+#[test]
+fn a_rule_for_a_dispatcher_does_not_hide_a_lockup_that_is_mostly_in_one_callee() {
+    let mut bench = Bench::new(Kind::Syscall, "read", "[[rule]]\nculprit = 'root'\nignore = true");
+    let mut reports = Vec::new();
+    for _ in 0..100 {
+        reports.extend(bench.sample(225, "stuck root"));
+        reports.extend(bench.sample(25, "root"));
+    }
+    let last = reports.pop().unwrap();
+    assert_eq!((last.severity, last.culprit_label()), (Severity::Lockup, "stuck"));
+}
+
+#[test]
+fn no_rule_is_suggested_that_would_lift_the_cap_of_a_default_rule() {
+    let mut bench = Bench::new(Kind::Kthread, "kswapd", "");
+    bench.sample(25_000, "shrink_node kswapd");
+    let closed = only(bench.run(1, Event::End), State::Closed, Severity::Slow, Trigger::KernelTime);
+    assert!(text::suggested_rule(&closed).is_empty());
+}
+
+#[test]
+fn the_rule_for_a_long_total_allows_its_slow_stretch_too() {
+    let run = |config: &str| {
+        let mut bench = Bench::new(Kind::Syscall, "swapoff", config);
+        bench.span.task.process = "swapoff".into();
+        bench.sample(125, "first root");
+        for _ in 0..250 {
+            bench.run(1, Event::Sleep);
+            bench.sample(50, "scan root");
+        }
+        bench.run(1, Event::End).pop()
+    };
+    let rule = text::suggested_rule(&run("").unwrap()).join("\n");
+    assert_eq!(run(&rule), None, "{rule}");
+}
+
+#[test]
+fn time_that_a_rule_ignores_is_not_charged_to_the_culprit_of_a_total() {
+    let mut bench = Bench::new(Kind::Syscall, "epoll_wait", "");
+    bench.sample(60_000, POLLING);
+    for _ in 0..250 {
+        bench.run(0, Event::Sleep);
+        bench.sample(50, "scan ep_poll");
+    }
+    let total = only(bench.run(0, Event::End), State::Closed, Severity::Slow, Trigger::TotalTime);
+    assert_eq!((total.judged_ns(), total.total_kernel_ns), (12_500 * MS, 72_500 * MS));
+}
+
+#[test]
+fn a_rule_matches_a_kernel_thread_by_its_name_with_no_digit_at_all() {
+    for (rule_name, name) in [("jbd", "jbd2"), ("card-crtc", "card0-crtc0")] {
+        let rule = format!("[[rule]]\nname = '{rule_name}'\nignore = true");
+        assert!(Bench::new(Kind::Kthread, name, &rule).run(500, Event::End).is_empty());
+    }
+}
+
+#[test]
+fn a_fault_that_kept_the_sampler_away_needs_no_stack_for_proof() {
+    let mut bench = Bench::new(Kind::Fault, "page_fault", "");
+    bench.span.times.current.unsampled_ns = 500 * MS;
+    only(bench.run(500, Event::End), State::Closed, Severity::Slow, Trigger::NoTicks);
 }
 
 #[test]
