@@ -111,7 +111,8 @@ impl Daemon {
 
     #[track_caller]
     pub fn await_record_that(&self, what: &str, wanted: impl Fn(&Record) -> bool) -> Record {
-        let (mut seen, mut found) = (0, None);
+        let mut seen = 0;
+        let mut found = None;
         wait_for(what, || {
             let lines = self.stdout.0.lock().unwrap()[seen..].to_vec();
             seen += lines.len();

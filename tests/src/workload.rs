@@ -43,7 +43,8 @@ impl Running {
 
     /// Its ended threads are included.
     pub fn cpu_time(&self) -> Duration {
-        let (mut clock, mut used) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        let mut clock = 0;
+        let mut used = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: both pointers are to live locals.
         unsafe {
             assert_eq!(libc::clock_getcpuclockid(self.0.id() as i32, &mut clock), 0);

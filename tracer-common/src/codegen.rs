@@ -63,7 +63,8 @@ pub(crate) unsafe fn clear_words<T>(words: &mut T) {
 pub fn copy_words<T: Copy>(from: &T, to: &mut T) {
     type Word = core::mem::MaybeUninit<u64>;
     const { assert!(align_of::<T>() == align_of::<Word>()) };
-    let (from, to) = ((&raw const *from).cast::<Word>(), (&raw mut *to).cast::<Word>());
+    let from = (&raw const *from).cast::<Word>();
+    let to = (&raw mut *to).cast::<Word>();
     for index in 0..size_of::<T>() / size_of::<Word>() {
         // SAFETY: the word lies inside both, and may be padding.
         unsafe { to.add(index).write_volatile(from.add(index).read_volatile()) };

@@ -196,7 +196,8 @@ impl Cpu {
 
     #[inline(always)]
     pub fn enter_guest(&mut self) {
-        (self.task.base.touched, self.task.base.ran_guest) = (true, true);
+        self.task.base.touched = true;
+        self.task.base.ran_guest = true;
     }
 
     /// Starts a work item. One that runs inside a softirq is part of that softirq.

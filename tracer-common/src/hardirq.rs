@@ -60,7 +60,9 @@ impl Share {
         } else if self.lead_ns >= ran_ns {
             self.lead_ns -= ran_ns;
         } else {
-            (self.name, self.callback, self.lead_ns) = (name, callback, ran_ns - self.lead_ns);
+            self.name = name;
+            self.callback = callback;
+            self.lead_ns = ran_ns - self.lead_ns;
         }
     }
 }
@@ -80,7 +82,8 @@ impl Cpu {
     pub fn enter_hardirq(&mut self, machine: &impl Machine, name: u64) {
         // SAFETY: it is all `u64`s.
         unsafe { clear_words(&mut self.hardirq) };
-        (self.hardirq.entered_ns, self.hardirq.name) = (machine.now_ns(), name);
+        self.hardirq.entered_ns = machine.now_ns();
+        self.hardirq.name = name;
     }
 
     /// Notes a timer callback, which says more than the name of the timer interrupt does.

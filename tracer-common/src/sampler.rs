@@ -57,7 +57,8 @@ impl SamplerClock {
         const RECENT_NS: u64 = 10_000_000_000;
         let least_ns = (self.gap_to_ns.saturating_sub(self.gap_from_ns) / 2).min(PAUSE_NS);
         if now_ns >= self.last_ns + least_ns || now_ns > self.gap_to_ns + RECENT_NS {
-            (self.gap_from_ns, self.gap_to_ns) = (self.last_ns, now_ns);
+            self.gap_from_ns = self.last_ns;
+            self.gap_to_ns = now_ns;
         }
     }
 

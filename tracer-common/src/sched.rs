@@ -113,7 +113,8 @@ fn transfer(from: &mut Span, to: &mut Span) {
     } else {
         copy_words(from, to);
         // A hook that was preempted may have left it half cleared.
-        (from.phase, from.touched) = (Phase::Closed, true);
+        from.phase = Phase::Closed;
+        from.touched = true;
     }
 }
 
@@ -281,8 +282,8 @@ impl Cpu {
         if requested_ns == 0 {
             return None;
         }
-        let (request, delay_ns) =
-            (self.resched.request, machine.now_ns().saturating_sub(requested_ns));
+        let request = self.resched.request;
+        let delay_ns = machine.now_ns().saturating_sub(requested_ns);
         element(&mut self.stats.resched, request as usize)?.observe(delay_ns);
         Some((request, delay_ns))
     }

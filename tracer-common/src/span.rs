@@ -192,8 +192,10 @@ impl Span {
         self.started_ns = now_ns;
         self.settled_ns = now_ns;
         store(&mut self.origin.detail, origin.detail);
-        (self.origin.name, self.origin.kind) = (origin.name, origin.kind);
-        (self.origin.estimated, self.origin.vcpu) = (origin.estimated, origin.vcpu);
+        self.origin.name = origin.name;
+        self.origin.kind = origin.kind;
+        self.origin.estimated = origin.estimated;
+        self.origin.vcpu = origin.vcpu;
         self.mark(Phase::Open);
     }
 

@@ -77,7 +77,8 @@ impl Watched {
     fn forget_calls(&mut self) {
         self.left_ns = 0;
         for watch in 0..WATCHES {
-            (self.in_task[watch].frame, self.in_softirq[watch].frame) = (0, 0);
+            self.in_task[watch].frame = 0;
+            self.in_softirq[watch].frame = 0;
         }
     }
 
@@ -184,7 +185,8 @@ impl Cpu {
             return Some((call, self.hardirq.entered_ns, reading));
         };
         task.forget_if_lost();
-        let (base, softirq) = (&self.task.base, &self.task.softirq);
+        let base = &self.task.base;
+        let softirq = &self.task.softirq;
         if !softirq.is_closed() {
             return Some((element(&mut task.in_softirq, watch)?, softirq.started_ns, reading));
         }

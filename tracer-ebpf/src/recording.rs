@@ -141,7 +141,8 @@ fn end_wait(stats: &mut Stats, next: Task, after: After, wait_ns: u64, now_ns: u
     let Some(history) = HISTORY.get_ptr_mut(0) else { return };
     // SAFETY: the value is this CPU's, and interrupts are off.
     let history = unsafe { &mut *history };
-    let (class, name) = (next.class() as u16, name_of(next));
+    let class = next.class() as u16;
+    let name = name_of(next);
     let mut key = Key { class, name, ..key(Topic::Wait, after as u64, bucket(wait_ns)) };
     tally::add(stats, &mut key, wait_ns);
 

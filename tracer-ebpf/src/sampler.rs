@@ -96,7 +96,8 @@ fn read_sample(
         let origin = user_origin(context, cpu, kernel, task);
         cpu.stats.vcpu_samples += u64::from(origin.vcpu);
         sample.syscall = task.user_registers().syscall().unwrap_or(Sample::NO_SYSCALL);
-        (sample.in_span, sample.base) = (true, origin);
+        sample.in_span = true;
+        sample.base = origin;
     }
     sample
 }

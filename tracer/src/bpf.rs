@@ -18,8 +18,8 @@ use anyhow::{Context, Result};
 use aya::{Ebpf, EbpfLoader};
 use tracer_common::Layout;
 
-pub use self::hooks::Hook;
 use self::hooks::Hooks;
+pub use self::hooks::{Hook, HookOff};
 pub use self::missed::MissedRuns;
 pub use self::recorder::{RecordedCounts, Recorder, SiteRing};
 pub use self::ring::Ring;
@@ -103,17 +103,19 @@ impl Probes {
         let (mut ebpf, sampler) = load(kernel_features.layout).or_else(|error| {
             // Lockdown hides a helper, which only a load reveals.
             log::debug!("trying again without reading kernel memory: {error:#}");
-            (kernel_features.layout.can_read_memory, kernel_features.layout.entry_below_regs) =
-                (0, 0);
+            kernel_features.layout.can_read_memory = 0;
+            kernel_features.layout.entry_below_regs = 0;
             load(kernel_features.layout).map_err(|_| error)
         })?;
         let shared = Arc::new(Shared::map(&mut ebpf, slots, sizes.ring_bytes)?);
         shared.set_resolution(resolution, features);
 
-        let (on_demand, watching) = (features.syscalls_on_demand, !watches.is_empty());
+        let on_demand = features.syscalls_on_demand;
+        let watching = !watches.is_empty();
         let hooks = Hooks::load(&mut ebpf, &kernel_features, preemption, on_demand, watching)?;
         let watches = Watches::prepare(&ebpf, watches, kernel_features.hazards)?;
-        let (ring, tables) = (Ring::take(&mut ebpf)?, UsageTables::take(&mut ebpf)?);
+        let ring = Ring::take(&mut ebpf)?;
+        let tables = UsageTables::take(&mut ebpf)?;
         Ok((
             Self { ebpf, hooks, sampler, watches, features, kernel_features, shared },
             ring,
@@ -129,7 +131,7 @@ impl Probes {
         self.hooks.attach(&mut self.ebpf, progress)?;
         let failures = self.watches.attach()?;
         if !failures.is_empty() {
-            self.hooks.outcomes.insert(Hook::Watch, Err(failures.join(". ")));
+            self.hooks.outcomes.insert(Hook::Watch, Err(HookOff::Failed(failures.join(". "))));
         }
         Ok(())
     }
@@ -174,7 +176,7 @@ impl Probes {
     }
 
     /// Each family of hooks, with the reason if it is not attached.
-    pub fn hooks(&self) -> &BTreeMap<Hook, Result<(), String>> {
+    pub fn hooks(&self) -> &BTreeMap<Hook, Result<(), HookOff>> {
         &self.hooks.outcomes
     }
 

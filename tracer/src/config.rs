@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -107,9 +107,9 @@ pub struct DaemonFlags {
 /// The kernel allows no more threads than this.
 const MAX_TASKS: u32 = 1 << 22;
 
-pub fn parse_max_tasks(text: &str) -> Result<u32, String> {
+pub fn parse_max_tasks(text: &str) -> Result<u32> {
     let count = text.trim().parse().ok().filter(|count| (1..=MAX_TASKS).contains(count));
-    count.ok_or_else(|| format!("write a number of threads from 1 to {MAX_TASKS}"))
+    count.with_context(|| format!("write a number of threads from 1 to {MAX_TASKS}"))
 }
 
 fn max_tasks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {

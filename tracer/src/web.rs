@@ -99,7 +99,8 @@ impl Server {
         let mut connections = Connections::new(MAX_TCP_CONNECTIONS);
         loop {
             let accepted = self.listener.accept().await;
-            let (guard, router) = (self.guard.clone(), router.clone());
+            let guard = self.guard.clone();
+            let router = router.clone();
             let serve = async move |(stream, _): (tokio::net::TcpStream, _), lease: Lease| {
                 // Without this, a response is only later.
                 let _ = stream.set_nodelay(true);

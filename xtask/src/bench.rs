@@ -92,7 +92,8 @@ pub fn run(options: &Options) -> Result<()> {
     if options.wants("loads") {
         let loads =
             if options.loads.is_empty() { LOADS.join(",") } else { options.loads.join(",") };
-        let (rounds, contenders) = (options.rounds, options.contenders_among(&CONTENDERS));
+        let rounds = options.rounds;
+        let contenders = options.contenders_among(&CONTENDERS);
         report =
             keep(HERE, meter.here(&format!("rounds {length} {rounds} {contenders} {loads}"))?)?;
     }

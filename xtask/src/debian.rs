@@ -39,7 +39,8 @@ impl Archive {
     fn open_with(suite: &str, arch: Arch, keyring: &Path) -> Result<Self> {
         let name = format!("apt-{suite}-{arch}");
         let archive = Self { state: cache::root()?.join(&name), _lock: cache::lock(&name)? };
-        let (mirror, state) = (mirror(suite)?, &archive.state);
+        let mirror = mirror(suite)?;
+        let state = &archive.state;
         files::make_folder(&state.join("lists/partial"))?;
         files::make_folder(&state.join("empty"))?;
         files::write(&state.join("status"), "")?;

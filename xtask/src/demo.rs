@@ -69,7 +69,9 @@ fn hash_in_guest(binaries: &Binaries, kernel: &str, model: Model) -> Result<Outc
     ensure!(status == 0, "the guest's workload failed; see {}", share.join("log").display());
 
     let read = |name| fs::read_to_string(share.join(name));
-    let (reports, dmesg, release) = (read("kspan")?, read("dmesg")?, read("release")?);
+    let reports = read("kspan")?;
+    let dmesg = read("dmesg")?;
+    let release = read("release")?;
     let lockups: Vec<_> =
         reports.split("\n\n").filter(|report| report.starts_with("LOCKUP")).collect();
     let (first, last) = lockups

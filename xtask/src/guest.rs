@@ -192,7 +192,8 @@ impl Guest {
     }
 
     fn machine(&self, model: Option<Model>, control: &Path) -> Result<Command> {
-        let (cpus, extra) = (self.cpus, &self.boot_arguments);
+        let cpus = self.cpus;
+        let extra = &self.boot_arguments;
         let (cpu, platform_arguments) = match (self.kernel.arch, self.cpu.as_deref()) {
             // RDRAND seeds the kernel's generator; on arm64 the device tree does.
             (Arch::Amd64, cpu) => (

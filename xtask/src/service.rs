@@ -25,14 +25,16 @@ pub fn prepare() -> Result<()> {
 
 /// Builds every kind of package, and has lintian check the .deb.
 pub fn check_packages(native: &Binaries) -> Result<()> {
-    let (payload, folder) = (payload(native)?, empty_folder()?);
+    let payload = payload(native)?;
+    let folder = empty_folder()?;
     dist::rehearse(&payload, &folder)?;
     deb::lint(&deb::build(&payload, deb::Compression::Fast, &folder)?)
 }
 
 /// A guest with systemd, the .deb in `$KSPAN_DEB`, and a later version in `$KSPAN_NEWER_DEB`.
 pub fn guest(native: &Binaries) -> Result<Guest> {
-    let (payload, folder) = (payload(native)?, empty_folder()?);
+    let payload = payload(native)?;
+    let folder = empty_folder()?;
     let newer = Payload { version: &format!("{}+1", payload.version), ..payload };
     let build =
         |payload: &Payload, folder: &Path| deb::build(payload, deb::Compression::Fast, folder);

@@ -35,7 +35,8 @@ pub fn run(options: &Options) -> Result<()> {
         names.retain(|name| name.contains(options.filter.as_deref().unwrap_or_default()));
         anyhow::Ok(names)
     };
-    let (here, in_guest) = (scenarios("host")?, scenarios("guest")?);
+    let here = scenarios("host")?;
+    let in_guest = scenarios("guest")?;
     ensure!(here.len() + in_guest.len() > 0, "no scenario has that in its name");
     test_tools::for_workloads()?;
     let mut variables = binaries.variables()?.map(|(name, path)| (name, path.into())).to_vec();

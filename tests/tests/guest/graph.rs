@@ -76,7 +76,8 @@ impl Armed {
 fn rows(text: &str) -> Vec<(&str, usize, f64)> {
     let column = text.lines().find_map(|line| line.find("calls  function")).unwrap() + 7;
     let rows = text.lines().filter(|line| line.contains('%')).map(|line| {
-        let (number, unit) = line[..9].trim().split_once(' ').unwrap_or(("0", "ns"));
+        let total = line.trim_start().split("  ").next().unwrap();
+        let (number, unit) = total.trim().split_once(' ').unwrap_or(("0", "ns"));
         let power = ["ns", "us", "ms", "s"].iter().position(|each| *each == unit).unwrap();
         let function = line[column..].trim_start();
         let depth = (line.len() - column - function.len()) / 2;
@@ -115,8 +116,8 @@ mod lazy {
         Stall::start("branches", 2000).finish();
         let closed = daemon.await_record(&[("trigger", "kernel_time"), ("state", "closed")]);
         closed.assert_is(&[("culprit", BRANCHES)]);
-        let (id, state_dir) =
-            (closed.text("id"), format!("--state-dir={}", daemon.state_dir().display()));
+        let id = closed.text("id");
+        let state_dir = format!("--state-dir={}", daemon.state_dir().display());
         let incidents =
             |arguments: &[&str]| succeed(kspan(&["incidents", &state_dir]).args(arguments));
         let page = wait_for("the store", || {

@@ -68,7 +68,8 @@ fn model_a_change_is_logged_and_exported() {
 fn with_hidden_addresses_it_runs_and_says_what_is_missing() {
     const SETTING: &str = "/proc/sys/kernel/kptr_restrict";
     std::fs::write(SETTING, "2").unwrap();
-    let (report, selftest) = (finish(&mut kspan(&["check"])), finish(&mut kspan(&["selftest"])));
+    let report = finish(&mut kspan(&["check"]));
+    let selftest = finish(&mut kspan(&["selftest"]));
     std::fs::write(SETTING, "0").unwrap();
     assert!(
         report.status == 0 && report.stdout.contains("kernel.kptr_restrict=2 hides"),

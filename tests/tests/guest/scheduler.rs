@@ -81,7 +81,8 @@ mod lazy {
     fn the_kworkers_wait_comes_first_between_models_and_not_within_one() {
         let [full, lazy, full_again, lazy_again] = ["full", "lazy", "full", "lazy"]
             .map(|model| record_under(model, "kworker 1500 --cpu 1"));
-        let (fulls, lazies) = ([&full, &full_again], [&lazy, &lazy_again]);
+        let fulls = [&full, &full_again];
+        let lazies = [&lazy, &lazy_again];
         for report in [Recording::compare(&[&full], &[&lazy]), Recording::compare(&fulls, &lazies)]
         {
             let findings = section(&report, "Findings");

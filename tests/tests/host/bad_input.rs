@@ -59,8 +59,8 @@ fn without_kallsyms_it_is_degraded_and_still_reports() {
 #[test]
 fn a_port_in_use_is_named() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let (address, state) =
-        (taken.local_addr().unwrap().to_string(), tempfile::TempDir::new().unwrap());
+    let address = taken.local_addr().unwrap().to_string();
+    let state = tempfile::TempDir::new().unwrap();
     let mut run = kspan(&["run", "--web.listen-address", &address, "--state-dir"]);
     assert_refused(run.arg(state.path()), 1, &[&address, "--web.listen-address"]);
 }

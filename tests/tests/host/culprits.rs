@@ -74,7 +74,8 @@ fn split_work_is_named_by_its_heaviest_callees() {
 
 #[test]
 fn every_culprit_in_a_metric_and_every_link_on_a_page_leads_to_an_incident() {
-    let mut kspan = Daemon::run(&["--max-kernel-time=4ms", "--comm=ks-*"]);
+    let mut kspan =
+        Daemon::run(&["--max-kernel-time=4ms", "--comm=ks-*", "--web.enable-incidents"]);
     for words in ["munmap 512", "exit 512", "umount 50000", "getrandom 16"].repeat(2) {
         perform(words);
     }

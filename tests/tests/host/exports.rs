@@ -56,7 +56,8 @@ fn pprof(file: &str, arguments: &[&str]) -> String {
 #[test]
 fn every_format_has_the_totals_of_the_records_for_one_incident_or_many() {
     let stored = Stored::new();
-    let (odd, plain) = (&stored.odd, &stored.plain);
+    let odd = &stored.odd;
+    let plain = &stored.plain;
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("out.pb.gz").to_str().unwrap().to_owned();
     for (selection, records) in [

@@ -229,8 +229,8 @@ fn hundreds_of_idle_and_slow_clients_stop_neither_scrapes_nor_detection() {
         stream.write_all(sent.as_bytes()).unwrap();
         stream
     };
-    let (unfinished, unread) =
-        ("GET /metrics HTTP/1.1\r\nHost:", "GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n");
+    let unfinished = "GET /metrics HTTP/1.1\r\nHost:";
+    let unread = "GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n";
     let crowd: Vec<_> =
         ["", unfinished, "", unfinished, unread].repeat(120).into_iter().map(connect).collect();
     perform("urandom 300 --name ks-besieged");

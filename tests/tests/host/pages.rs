@@ -67,7 +67,8 @@ fn fetch(url: &str, options: &[&str]) -> Vec<u8> {
 #[test]
 fn a_browser_goes_from_the_list_to_a_zoomed_flame_graph_and_names_stay_text() {
     let stored = Stored::new();
-    let (origin, odd) = (format!("http://{}", stored.daemon.address()), &stored.odd);
+    let origin = format!("http://{}", stored.daemon.address());
+    let odd = &stored.odd;
     let browser = Browser::start();
     browser.open(&format!("{origin}/incidents?name=getrandom"));
     assert_sound(&browser, &origin);

@@ -93,9 +93,10 @@ impl Prometheus {
         assert_eq!(self.firing(), [] as [Value; 0]);
         let incident = lockup(daemon);
         let alert = wait_for("an alert", || self.firing().pop());
-        let (labels, notes) =
-            (Record(alert["labels"].clone()), Record(alert["annotations"].clone()));
-        let (culprit, host) = (incident.text("culprit"), daemon.address());
+        let labels = Record(alert["labels"].clone());
+        let notes = Record(alert["annotations"].clone());
+        let culprit = incident.text("culprit");
+        let host = daemon.address();
         labels.assert_is(&[
             ("alertname", "KspanLockup"),
             ("severity", "critical"),
@@ -219,7 +220,8 @@ fn every_alert_fires_and_stays_quiet_in_promtool_and_has_a_runbook_section() {
     succeed(Command::new("promtool").args(["test", "rules"]).args(&files));
 
     let tests: String = files.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
-    let (alerts, runbook) = (read("prometheus/alerts.yml"), read("../docs/runbook.md"));
+    let alerts = read("prometheus/alerts.yml");
+    let runbook = read("../docs/runbook.md");
     let names: Vec<_> =
         alerts.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
     assert!(names.contains(&"KspanLockup"));

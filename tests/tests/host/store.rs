@@ -33,7 +33,8 @@ fn what_was_reported_is_listed_once_the_daemon_is_down() {
 #[test]
 fn the_store_is_whole_after_each_kill_and_torn_write() {
     let folder = TempDir::new().unwrap();
-    let (dir, mut before) = (folder.path(), Vec::<Record>::new());
+    let dir = folder.path();
+    let mut before = Vec::<Record>::new();
     for (limit, severity) in
         [("--lockup-time=200ms", "--severity=lockup"), ("--lockup-time=1h", "--severity=slow")]
     {
@@ -61,7 +62,8 @@ fn the_group_may_read_and_ask_and_nobody_else_may() {
     const GROUP: u32 = 64123;
     let folder = TempDir::new().unwrap();
     // Others may enter, so that the modes of the files and the socket are what keeps them out.
-    let (dir, binary) = (folder.path().join("state"), folder.path().join("kspan"));
+    let dir = folder.path().join("state");
+    let binary = folder.path().join("kspan");
     chown(folder.path(), None, Some(GROUP)).unwrap();
     fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o2755)).unwrap();
     fs::copy(variable("KSPAN_BIN"), &binary).unwrap();

@@ -14,7 +14,8 @@ const EVERY_CALL: [&str; 2] = ["--lockup-time=2ms", "--comm=ks-stress-*"];
 /// Every stored incident that `filter` lets through. None of the store may be damaged.
 #[track_caller]
 fn stored(state_dir: &Path, filter: &[&str]) -> Vec<Record> {
-    let (mut records, mut cursor) = (Vec::new(), None);
+    let mut records = Vec::new();
+    let mut cursor = None;
     loop {
         let mut list =
             kspan(&["incidents", "list", "--format=json", "--limit=1000", "--state-dir"]);

@@ -74,7 +74,8 @@ fn the_watchdog_replaces_a_frozen_daemon_and_one_whose_assembler_alone_is_frozen
         })
     };
 
-    let (pid, pinged) = (unit.pid(), property("WatchdogTimestampMonotonic"));
+    let pid = unit.pid();
+    let pinged = property("WatchdogTimestampMonotonic");
     wait_for("a ping", || (property("WatchdogTimestampMonotonic") != pinged).then_some(()));
     run(&format!("kill -STOP {pid}"));
     wait_for("the end of the frozen daemon", || {

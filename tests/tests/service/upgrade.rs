@@ -10,7 +10,8 @@ const BOOT_LINK: &str = "/etc/systemd/system/multi-user.target.wants/kspan.servi
 #[test]
 fn an_upgrade_and_a_removal_keep_settings_and_incidents_and_a_purge_takes_them() {
     let unit = Unit::running();
-    let (pid, evidence) = (unit.pid(), Path::new(STATE).join("evidence"));
+    let pid = unit.pid();
+    let evidence = Path::new(STATE).join("evidence");
     fs::write(CONFIG, "max_kernel_time = '750ms'").unwrap();
     fs::write(&evidence, "").unwrap();
 

@@ -51,7 +51,8 @@ proptest! {
 
     #[test]
     fn a_span_too_short_for_a_record_is_counted_like_any_other(steps in steps(false), threshold_ns in 1..9 * PERIOD_NS) {
-        let (world, recorded) = (World::with_threshold(threshold_ns, &steps), World::after(&steps));
+        let world = World::with_threshold(threshold_ns, &steps);
+        let recorded = World::after(&steps);
         prop_assert_eq!(world.cpus.map(|cpu| cpu.stats.spans), recorded.cpus.map(|cpu| cpu.stats.spans));
         let long_ends = |machine: Simulated| -> Vec<_> {
             let records = machine.records.into_inner().into_iter();

@@ -203,8 +203,8 @@ impl World {
             Step::Cross { number, lost } => {
                 let entering = self.call.is_none();
                 self.finished.extend(self.call.take());
-                (self.call, self.stretch_ns) =
-                    (entering.then_some(Call { number, ..Call::default() }), 0);
+                self.call = entering.then_some(Call { number, ..Call::default() });
+                self.stretch_ns = 0;
                 match self.slot() {
                     _ if lost => {}
                     (cpu, machine) if entering => cpu.enter_syscall(machine, number, false),
@@ -234,7 +234,7 @@ impl World {
                 }
             }
             Step::Softirq { lost } => {
-                self.in_softirq ^= true;
+                self.in_softirq = !self.in_softirq;
                 let entering = self.in_softirq;
                 match self.slot() {
                     _ if lost => {}
@@ -264,7 +264,8 @@ impl World {
     }
 
     fn miss_switch(&mut self, ns: u64) {
-        let (machine, cpu) = (&self.machine, &mut self.cpus[self.machine.cpu() as usize]);
+        let machine = &self.machine;
+        let cpu = &mut self.cpus[self.machine.cpu() as usize];
         cpu.switch_out(machine, Departure::Runnable, Some(&mut self.saved), machine.now_ns());
         cpu.owner = TASK + 1;
         machine.now_ns.update(|now_ns| now_ns + ns);
@@ -275,7 +276,8 @@ impl World {
         cpu.switch_in(machine, Class::User, Some(&mut self.saved), since_ns);
         assert!(!cpu.missed_a_switch(machine));
         if let Some(call) = &mut self.call {
-            (call.runqueue_ns, call.preemptions) = (call.runqueue_ns + ns, call.preemptions + 1);
+            call.runqueue_ns += ns;
+            call.preemptions += 1;
         }
     }
 

@@ -24,7 +24,9 @@ static UNUSED: Tally = Tally { count: 0, sum: 0, max: 0 };
 pub fn add(stats: &mut Stats, key: &mut Key, value: u64) {
     let found = find_or_add(&TALLIES, key, &UNUSED).or_else(|| {
         stats.lose(Loss::TableFull);
-        (key.name, key.other, key.stack) = (nobody::SPILLED, nobody::SPILLED, 0);
+        key.name = nobody::SPILLED;
+        key.other = nobody::SPILLED;
+        key.stack = 0;
         find_or_add(&SPILLED, key, &UNUSED)
     });
     let Some(tally) = found else { return };

@@ -57,9 +57,28 @@ impl Hook {
     }
 }
 
+/// Why a family of hooks is not attached.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum HookOff {
+    /// Nothing is wrong with a kernel that predates an event, or in which it has no safe form.
+    #[error("{0}")]
+    Unavailable(&'static str),
+    /// The hook could hang this kernel.
+    #[error("{0}")]
+    Unsafe(&'static str),
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl From<anyhow::Error> for HookOff {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Failed(format!("{error:#}"))
+    }
+}
+
 pub struct Hooks {
     /// Each family that is wanted, with the reason if it is off.
-    pub outcomes: BTreeMap<Hook, Result<(), String>>,
+    pub outcomes: BTreeMap<Hook, Result<(), HookOff>>,
     /// Why classic tracepoints cannot be used, if they are needed.
     classic_failure: Option<String>,
     /// The families that are attached late, and that the kernel has refused.
@@ -150,7 +169,7 @@ impl Hooks {
             match family.iter_mut().try_for_each(&mut step) {
                 Ok(()) => done(hook),
                 Err(error) if hook == Hook::Sched => return Err(error),
-                Err(error) => drop(self.outcomes.insert(hook, Err(format!("{error:#}")))),
+                Err(error) => drop(self.outcomes.insert(hook, Err(error.into()))),
             }
         }
         self.plan.retain(|attachment| self.outcomes[&attachment.hook].is_ok());
@@ -201,7 +220,7 @@ impl Hooks {
 
     /// Records how a family stands, and logs when it newly fails.
     pub fn note(&mut self, hook: Hook, outcome: Result<()>) {
-        let outcome = outcome.map_err(|error| format!("{error:#}"));
+        let outcome = outcome.map_err(HookOff::from);
         if let Err(reason) = &outcome
             && self.outcomes.get(&hook) != Some(&outcome)
         {

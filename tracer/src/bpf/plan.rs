@@ -7,7 +7,7 @@ use aya::programs::{BtfTracePoint, FEntry, RawTracePoint, TracePoint};
 use aya::{Btf, Ebpf};
 use aya_obj::btf::BtfKind;
 
-use super::{Hook, explain_load, program};
+use super::{Hook, HookOff, explain_load, program};
 use crate::kernel::features::KernelFeatures;
 use crate::kernel::hazards::IRQ_WORK_LOOP;
 use crate::kernel::names::{IRQ_WORK_VECTOR, X86_VECTORS};
@@ -108,12 +108,12 @@ pub fn classic_forms(
 }
 
 /// The families that must stay off on this kernel, each with the reason.
-pub fn unbearable(kernel_features: &KernelFeatures) -> Vec<(Hook, String)> {
+pub fn unbearable(kernel_features: &KernelFeatures) -> Vec<(Hook, HookOff)> {
     let mut families = Vec::new();
     if kernel_features.hazards.irq_work_loops {
         // On arm64 an irq_work comes through the same events as every other interrupt.
         let hook = if cfg!(target_arch = "x86_64") { Hook::IrqWork } else { Hook::Hardirq };
-        families.push((hook, IRQ_WORK_LOOP.to_owned()));
+        families.push((hook, HookOff::Unsafe(IRQ_WORK_LOOP)));
     }
     if !kernel_features.resched_events {
         let reason = if kernel_features.has_resched_event {
@@ -121,7 +121,7 @@ pub fn unbearable(kernel_features: &KernelFeatures) -> Vec<(Hook, String)> {
         } else {
             "it needs Linux 6.17"
         };
-        families.push((Hook::Resched, reason.to_owned()));
+        families.push((Hook::Resched, HookOff::Unavailable(reason)));
     }
     families
 }

@@ -95,7 +95,7 @@ impl Recorder {
                 &symbols.fault_entries(kernel_features.layout.entry_below_regs != 0),
             );
         }
-        let hidden_symbols = symbols.err();
+        let hidden_symbols = symbols.err().map(|hidden| hidden.to_string());
         let sites = SiteRing(take_map(&mut ebpf, "SITES")?);
         Ok((Self { ebpf, hooks, shared, hidden_symbols }, sites))
     }
@@ -111,7 +111,8 @@ impl Recorder {
         let tallies: [maps::HashMap<MapData, Plain<Key>, Plain<Tally>>; 2] =
             [take_map(&mut ebpf, "TALLIES")?, take_map(&mut ebpf, "SPILLED")?];
         let stacks: maps::HashMap<MapData, u64, Stack> = take_map(&mut ebpf, "STACKS")?;
-        let failure = |hook: Hook| Some((hook, hooks.outcomes.get(&hook)?.clone().err()?));
+        let failure =
+            |hook: Hook| Some((hook, hooks.outcomes.get(&hook)?.as_ref().err()?.to_string()));
         let failed_hooks = HOOKS.into_iter().filter_map(failure).collect();
         let stats = shared.stats();
         drop((ebpf, hooks));

@@ -65,7 +65,8 @@ impl Graph {
         let tids = self.pid.map(threads).transpose()?.unwrap_or_default();
         let mut stop = Stop::catch()?;
         let catch = |kind| signal(kind).context("cannot catch signals");
-        let (mut hangup, mut quit) = (catch(SignalKind::hangup())?, catch(SignalKind::quit())?);
+        let mut hangup = catch(SignalKind::hangup())?;
+        let mut quit = catch(SignalKind::quit())?;
 
         let mut tracer = Tracer::acquire()?;
         if self.clean_up {

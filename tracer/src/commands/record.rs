@@ -78,7 +78,8 @@ impl Record {
         let (mut recorder, sites) = Recorder::load(&preemption, self.max_tasks)?;
         let follower = Follower::start(sites)?;
         recorder.attach()?;
-        let (started_at, started) = (SystemTime::now(), Instant::now());
+        let started_at = SystemTime::now();
+        let started = Instant::now();
         match (self.child.program(), self.duration) {
             (Some(_), _) => log::info!("recording until the command ends"),
             (None, Some(duration)) => {

@@ -86,8 +86,8 @@ impl Run {
             let loaded = loaded.map_err(anyhow::Error::new).flatten();
             match loaded {
                 Ok(new) => {
-                    let (summary, unapplied) =
-                        (watching(&new.policy), running.needing_restart(&new));
+                    let summary = watching(&new.policy);
+                    let unapplied = running.needing_restart(&new);
                     watchdog.reload(new.policy);
                     if !unapplied.is_empty() {
                         log::warn!("restart kspan to apply the change of {}", unapplied.join(", "));

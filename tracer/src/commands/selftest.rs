@@ -60,7 +60,8 @@ pub fn run() -> Result<ExitCode> {
     let Incident { total_kernel_ns: kernel_ns, interrupted_ns, .. } = **closed;
     // Whether a thread's CPU clock counts interrupts depends on how the kernel was built.
     let agrees = cpu_ns > kernel_ns / 4 * 3 && cpu_ns < (kernel_ns + interrupted_ns) / 4 * 5;
-    let (measured, clock) = (readable(kernel_ns), readable(cpu_ns));
+    let measured = readable(kernel_ns);
+    let clock = readable(cpu_ns);
     ensure!(
         agrees,
         "kspan measured {measured}, but the thread's CPU clock says {clock}; run `kspan check`"

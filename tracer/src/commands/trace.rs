@@ -12,6 +12,7 @@ use super::stop::Stop;
 use crate::bpf::Features;
 use crate::config::{Config, DaemonFlags, WatchFlags};
 use crate::daemon::health::Dropped;
+use crate::daemon::metrics::CulpritTime;
 use crate::daemon::sinks::output::{self, Destination};
 use crate::daemon::{Options, Status, Watchdog};
 use crate::incident::Severity;
@@ -65,7 +66,8 @@ impl Trace {
         watchdog.warn_of_blind_spots();
         log::info!("watching for kernel paths over {limit}");
 
-        let (status, started) = (watchdog.status.clone(), Instant::now());
+        let status = watchdog.status.clone();
+        let started = Instant::now();
         let mut exit = tokio::select! {
             exit = self.child.wait(&mut stop, config.duration) => exit?,
             () = status.sink_failure(), if !self.child.is_given() => {
@@ -98,7 +100,7 @@ fn summarise(status: &Status, stats: &Stats, watched: Duration) {
         "watched for {}; incidents: {slow} slow, {lockups} lockup",
         readable(nanos(watched))
     );
-    for (kind, name, culprit, ns) in status.top_culprits(5) {
+    for CulpritTime { kind, name, culprit, kernel_ns: ns } in status.top_culprits(5) {
         log::info!("  {:>8} in {} {name}, culprit {culprit}", readable(ns), kind.label());
     }
     let timed =

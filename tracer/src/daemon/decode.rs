@@ -190,7 +190,9 @@ mod tests {
     fn a_short_gap_on_another_cpu_is_no_pause_of_the_machine() {
         let stalled = |gap_from_ns, gap_to_ns, last_ns| {
             let mut clock = SamplerClock::default();
-            (clock.gap_from_ns, clock.gap_to_ns, clock.last_ns) = (gap_from_ns, gap_to_ns, last_ns);
+            clock.gap_from_ns = gap_from_ns;
+            clock.gap_to_ns = gap_to_ns;
+            clock.last_ns = last_ns;
             missed_most_of(&clock, &(1000..2000))
         };
         assert!(stalled(990, 2010, 2010) && stalled(0, 0, 990));

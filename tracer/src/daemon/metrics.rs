@@ -13,7 +13,7 @@ use strum::IntoEnumIterator;
 use tracer_common::{After, Class, Context, Kind, Request, Stats, SwitchReason};
 
 use self::family::Families;
-pub use self::incidents::{IncidentMetrics, Now};
+pub use self::incidents::{CulpritTime, IncidentMetrics, Now};
 pub use self::longest::Longest;
 pub use self::usage::UsageMetrics;
 use crate::daemon::Status;

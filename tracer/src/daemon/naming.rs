@@ -50,7 +50,7 @@ impl Loader {
     /// Also returns the cause and the fix if the kernel hides its symbols.
     pub fn read() -> (Self, Option<String>) {
         let table = SymbolTable::read();
-        let hidden = table.as_ref().err().cloned();
+        let hidden = table.as_ref().err().map(ToString::to_string);
         (Self { table: table.unwrap_or_default().into() }, hidden)
     }
 

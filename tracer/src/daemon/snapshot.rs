@@ -11,7 +11,7 @@ use tracer_common::{After, Class, Context, Kind, Usage};
 use crate::daemon::Status;
 use crate::daemon::health::{Dropped, Finding};
 use crate::daemon::sinks::Sink;
-use crate::incident::{Incident, Stack, State};
+use crate::incident::{CallTree, Incident, State};
 use crate::kernel;
 use crate::text::untrusted;
 
@@ -51,13 +51,14 @@ impl Recent {
     }
 }
 
-/// With its commonest stack, and the samples of the others under no frames.
+/// With only the heavy branches of its call tree, which are all that a report shows.
 fn abridged(incident: &Incident) -> Incident {
-    let stacks = incident.stacks.first().map(|first| {
-        let samples = incident.samples() - first.samples;
-        vec![first.clone(), Stack { samples, frames: Vec::new(), offsets: Vec::new() }]
-    });
-    Incident { stacks: stacks.unwrap_or_default(), ..incident.clone() }
+    const MAX_STACKS: usize = 8;
+    let mut tree = CallTree::of(&incident.stacks);
+    while tree.stack_count() > MAX_STACKS {
+        tree.prune_lightest();
+    }
+    Incident { stacks: tree.stacks(), ..incident.clone() }
 }
 
 /// What the scheduler has done to a class or a process name since the daemon started.
@@ -100,7 +101,8 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn take(status: &Status, recent: &Recent) -> Self {
-        let (now_ns, stats) = (kernel::now_ns(), status.shared.stats());
+        let now_ns = kernel::now_ns();
+        let stats = status.shared.stats();
         let (open_count, mut open): (_, Vec<Incident>) = {
             let open = status.open.lock();
             let mut worst: Vec<_> = open.iter().collect();

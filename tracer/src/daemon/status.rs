@@ -10,7 +10,7 @@ use tracer_common::{Kind, Loss, Stats};
 
 use crate::bpf::{Features, Probes, Shared, Watched};
 use crate::daemon::health::{Dropped, Drops, Finding, Heartbeats, Thread};
-use crate::daemon::metrics::{IncidentMetrics, Longest, UsageMetrics};
+use crate::daemon::metrics::{CulpritTime, IncidentMetrics, Longest, UsageMetrics};
 use crate::incident::{Incident, Severity};
 use crate::kernel::cpus;
 use crate::kernel::preemption::Preemption;
@@ -116,8 +116,8 @@ impl Status {
         self.incidents.lock().reached(severity)
     }
 
-    /// The culprits with the most kernel time: kind, name, culprit and nanoseconds.
-    pub fn top_culprits(&self, count: usize) -> Vec<(Kind, String, String, u64)> {
+    /// The culprits with the most kernel time.
+    pub fn top_culprits(&self, count: usize) -> Vec<CulpritTime> {
         self.incidents.lock().top_culprits(count)
     }
 

@@ -84,8 +84,11 @@ impl Upkeep {
     }
 
     fn serve(&mut self, upkeep_requests: &Receiver<UpkeepRequest>) {
-        let (mut next_round, mut next_probe) = (Instant::now() + ROUND, Instant::now());
-        let (mut has_suspect, mut probing, mut rounds) = (false, false, 0u64);
+        let mut next_round = Instant::now() + ROUND;
+        let mut next_probe = Instant::now();
+        let mut has_suspect = false;
+        let mut probing = false;
+        let mut rounds = 0u64;
         loop {
             self.status.heartbeats.beat(Thread::Upkeep);
             let probe_due = has_suspect && !probing;
@@ -150,8 +153,9 @@ impl Upkeep {
         let now_ns = kernel::now_ns();
         // The lock comes first, so that no reader falls between the taking and the adding.
         status.longest.lock().update(now_ns, status.shared.take_longest_ns());
-        let (comms, cgroups, stats) =
-            (self.tables.drain_comms(), self.tables.drain_cgroups(), status.shared.stats());
+        let comms = self.tables.drain_comms();
+        let cgroups = self.tables.drain_cgroups();
+        let stats = status.shared.stats();
         status.usage.lock().add(now_ns, comms, cgroups, &stats);
     }
 }

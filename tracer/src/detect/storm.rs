@@ -31,7 +31,8 @@ struct Reading {
 impl Reading {
     /// Hard and soft interrupt time since an earlier reading.
     fn busy_since(&self, earlier: &Self) -> (u64, u64) {
-        let (now, then) = (&self.load, &earlier.load);
+        let now = &self.load;
+        let then = &earlier.load;
         (
             now.hardirq.busy_ns.saturating_sub(then.hardirq.busy_ns),
             now.softirq.busy_ns.saturating_sub(then.softirq.busy_ns),
@@ -99,7 +100,8 @@ mod tests {
 
     /// The storm's length in seconds after each second with the given share, and whether it is over.
     fn follow(percents: &[u64]) -> Vec<Option<(u64, bool)>> {
-        let (mut detector, mut load) = (StormDetector::default(), InterruptLoad::default());
+        let mut detector = StormDetector::default();
+        let mut load = InterruptLoad::default();
         detector.read(0, 0, load);
         let read = |(second, percent): (u64, u64)| {
             load.hardirq.busy_ns += percent * 10_000_000;

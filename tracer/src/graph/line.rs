@@ -158,7 +158,8 @@ mod tests {
             depth in 0..20usize,
             ns in 0..10_000_000u64,
         ) {
-            let (indent, duration) = ("  ".repeat(depth), format!("{}.{:03} us", ns / 1000, ns % 1000));
+            let indent = "  ".repeat(depth);
+            let duration = format!("{}.{:03} us", ns / 1000, ns % 1000);
             let text = format!("    1.000000 |   0) {comm}-{tid}  |   {duration:<12}|  {indent}f();");
             let at_ns = (!comm.contains('\n')).then_some(1_000_000_000 + ns);
             let call = Call { at_ns, thread: Thread::Task { tid }, depth, function: "f", step: Step::Leaf { ns } };

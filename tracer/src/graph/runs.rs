@@ -181,12 +181,12 @@ mod tests {
             "1|0.5|  tiny();",
             "1|100|} /* root */",
         ];
-        let expected = "    total  share       own     calls  function
-   100 us 100.0%   9.50 us         1  root
-  80.0 us  80.0%   20.0 us         1    dear
-  60.0 us  60.0%   60.0 us         2      leaf
-  10.0 us  10.0%   10.0 us         1    cheap
-   500 ns   0.5%                   1    tiny
+        let expected = "  total   share      own  calls  function
+ 100 us  100.0%  9.50 us      1  root
+80.0 us   80.0%  20.0 us      1    dear
+60.0 us   60.0%  60.0 us      2      leaf
+10.0 us   10.0%  10.0 us      1    cheap
+ 500 ns    0.5%               1    tiny
 ";
         assert_eq!(feed(&mut runs, &lines).unwrap().tree.to_string(), expected);
         assert_eq!((runs.shorter.runs(), runs.shorter.total_ns()), (1, 7000));
@@ -204,7 +204,7 @@ mod tests {
         ];
         let tree = feed(&mut Runs::new("root", 0), &lines).unwrap().tree;
         assert!(tree.partial && !tree.to_string().contains("of_b"), "{tree}");
-        assert!(tree.to_string().contains("45.0%         ?         1    b\n"), "{tree}");
+        assert!(tree.to_string().contains("45.0%    ?      1    b\n"), "{tree}");
     }
 
     #[test]

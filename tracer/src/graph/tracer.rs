@@ -207,7 +207,8 @@ impl Tracer {
 
     /// The name of a thread that was traced, which may have ended since.
     pub fn thread_name(&self, tid: u32) -> Option<String> {
-        let (names, prefix) = (read(&self.root().join("saved_cmdlines")).ok()?, format!("{tid} "));
+        let names = read(&self.root().join("saved_cmdlines")).ok()?;
+        let prefix = format!("{tid} ");
         let name = names.lines().find_map(|line| line.strip_prefix(&prefix))?;
         Some(untrusted::text(name.as_bytes()))
     }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::fmt::{self, Display, Formatter};
 
+use crate::text::table::{Column, Table};
 use crate::text::units::readable;
 use crate::text::untrusted;
 
@@ -97,20 +98,28 @@ impl Tree {
         node.callees.iter().fold(0, |sum, &id| sum.saturating_add(self.ns(id)))
     }
 
-    fn write(&self, out: &mut Formatter, id: NodeId, depth: usize) -> fmt::Result {
-        let (node, ns, whole_ns) = (&self.nodes[id.0], self.ns(id), self.total_ns().max(1));
-        let row =
-            |out: &mut Formatter, ns: u64, own: &str, calls: u64, depth: usize, text: &str| {
-                let (time, share) = (readable(ns), ns as f64 / whole_ns as f64 * 100.0);
-                let indent = "  ".repeat(depth);
-                writeln!(out, "{time:>9} {share:>5.1}% {own:>9} {calls:>9}  {indent}{text}")
-            };
+    fn row(&self, ns: u64, own: &str, calls: u64, depth: usize, text: &str) -> [String; 5] {
+        let percent = ns as f64 / self.total_ns().max(1) as f64 * 100.0;
+        let function = "  ".repeat(depth) + text;
+        [readable(ns), format!("{percent:.1}%"), own.to_owned(), calls.to_string(), function]
+    }
+
+    fn add_rows(&self, rows: &mut Vec<[String; 5]>, id: NodeId, depth: usize) {
+        let node = &self.nodes[id.0];
+        let ns = self.ns(id);
+        let whole_ns = self.total_ns().max(1);
         let function = untrusted::text(node.function.as_bytes());
         if node.calls == 0 {
-            row(out, ns, "?", 0, depth, &format!("{function}  (no return seen)"))?;
+            rows.push(self.row(ns, "?", 0, depth, &format!("{function}  (no return seen)")));
         } else {
             let own = readable(ns.saturating_sub(self.callees_ns(node)));
-            row(out, ns, if self.partial { "?" } else { &own }, node.calls, depth, &function)?;
+            rows.push(self.row(
+                ns,
+                if self.partial { "?" } else { &own },
+                node.calls,
+                depth,
+                &function,
+            ));
         }
         let mut callees = node.callees.clone();
         callees.sort_by_cached_key(|&id| Reverse(self.ns(id)));
@@ -119,7 +128,7 @@ impl Tree {
         let (large, small): (Vec<_>, Vec<_>) = callees
             .into_iter()
             .partition(|&id| stuck(id) || self.ns(id) >= whole_ns.div_ceil(SMALLEST_PART));
-        large.into_iter().try_for_each(|id| self.write(out, id, depth + 1))?;
+        large.into_iter().for_each(|id| self.add_rows(rows, id, depth + 1));
         if let Some(first) = small.first() {
             let mut text = untrusted::text(self.nodes[first.0].function.as_bytes());
             if small.len() > 1 {
@@ -127,17 +136,27 @@ impl Tree {
             }
             let ns = small.iter().fold(0u64, |sum, &id| sum.saturating_add(self.ns(id)));
             let calls = small.iter().map(|id| self.nodes[id.0].calls).sum();
-            row(out, ns, "", calls, depth + 1, &text)?;
+            rows.push(self.row(ns, "", calls, depth + 1, &text));
         }
-        Ok(())
     }
 }
 
 /// A table, with the most expensive branch first.
 impl Display for Tree {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
-        writeln!(out, "{:>9} {:>6} {:>9} {:>9}  function", "total", "share", "own", "calls")?;
-        self.write(out, Self::ROOT, 0)
+        const COLUMNS: [Column; 5] = [
+            Column::number("total"),
+            Column::number("share"),
+            Column::number("own"),
+            Column::number("calls"),
+            Column::text("function"),
+        ];
+        let mut rows = Vec::new();
+        self.add_rows(&mut rows, Self::ROOT, 0);
+        Table::new(&COLUMNS, rows)
+            .lines(usize::MAX)
+            .iter()
+            .try_for_each(|line| writeln!(out, "{line}"))
     }
 }
 

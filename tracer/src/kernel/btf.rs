@@ -45,7 +45,9 @@ impl Btf {
         let header = |at| btf.word(at).map(|word| word as usize).context("its header is cut short");
         let mut at = header(4)? + header(8)?;
         let end = at + header(12)?;
-        (btf.strings_at, btf.strings_length) = (header(4)? + header(16)?, header(20)? as u32);
+        let strings_at = header(4)? + header(16)?;
+        btf.strings_length = header(20)? as u32;
+        btf.strings_at = strings_at;
         while at < end {
             let found = btf.type_at(at).context("its types are cut short")?;
             btf.types.push(at);
@@ -145,7 +147,8 @@ impl Btf {
             TYPEDEF | VOLATILE | CONST => self.member(self.by_id(within.target)?, name, depth + 1),
             STRUCT | UNION => (0..within.members).find_map(|index| {
                 let at = within.members_at + 12 * index;
-                let (id, bits) = (self.word(at + 4)?, self.word(at + 8)?);
+                let id = self.word(at + 4)?;
+                let bits = self.word(at + 8)?;
                 let bits = if within.has_bitfields { bits & 0xff_ffff } else { bits };
                 match self.name(self.word(at)?)? {
                     "" => {

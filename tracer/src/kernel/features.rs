@@ -133,7 +133,9 @@ impl KernelFeatures {
         if let (Some(task), Some(cfs_rq), Some(rq)) =
             (any(&["task_struct.se.cfs_rq"]), any(&["cfs_rq.rq"]), any(&["rq.nr_running"]))
         {
-            (layout.task_cfs_rq, layout.cfs_rq_rq, layout.rq_nr_running) = (task, cfs_rq, rq);
+            layout.task_cfs_rq = task;
+            layout.cfs_rq_rq = cfs_rq;
+            layout.rq_nr_running = rq;
             layout.rq_steal = any(&["rq.prev_steal_time_rq", "rq.prev_steal_time"]).unwrap_or(0);
         }
         if let (Some(task), Some(kthread), Some(worker)) = (
@@ -141,13 +143,15 @@ impl KernelFeatures {
             any(&["kthread.data"]),
             any(&["worker.current_func"]),
         ) {
-            (layout.task_kthread, layout.kthread_data, layout.worker_current_func) =
-                (task, kthread, worker);
+            layout.task_kthread = task;
+            layout.kthread_data = kthread;
+            layout.worker_current_func = worker;
         }
         if let (Some(event), Some(interrupts)) =
             (any(&["bpf_perf_event_data_kern.event"]), any(&["perf_event.hw.interrupts"]))
         {
-            (layout.sample_event, layout.event_interrupts) = (event, interrupts);
+            layout.sample_event = event;
+            layout.event_interrupts = interrupts;
         }
         let v1_controller = cgroups::v1_controller().and_then(|name| {
             Some((name, btf.enum_value("cgroup_subsys_id", &format!("{name}_cgrp_id"))?))
@@ -175,7 +179,8 @@ impl KernelFeatures {
                 has_function("__resched_curr") && has_function("register_ftrace_direct");
             match (any(&["rq.curr"]), any(&["rq.cpu"])) {
                 (Some(curr), Some(cpu)) if can_enter => {
-                    (layout.rq_curr, layout.rq_cpu) = (curr, cpu)
+                    layout.rq_curr = curr;
+                    layout.rq_cpu = cpu;
                 }
                 _ => resched_events = false,
             }

@@ -50,7 +50,8 @@ fn module_btf(module: &str) -> io::Result<OwnedFd> {
         let mut name = [0u8; 64];
         // SAFETY: the struct is all integers.
         let mut info: bpf_btf_info = unsafe { std::mem::zeroed() };
-        (info.name, info.name_len) = (name.as_mut_ptr() as u64, name.len() as u32);
+        info.name = name.as_mut_ptr() as u64;
+        info.name_len = name.len() as u32;
         bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attr| {
             attr.info.bpf_fd = fd.as_raw_fd() as u32;
             attr.info.info = &raw mut info as u64;
@@ -97,7 +98,8 @@ impl Program<'_> {
                     *place = byte as _;
                 }
                 if !log.is_empty() {
-                    (load.log_level, load.log_size) = (1, log.len() as u32);
+                    load.log_level = 1;
+                    load.log_size = log.len() as u32;
                     load.log_buf = log.as_mut_ptr() as u64;
                 }
             })

@@ -147,7 +147,8 @@ mod tests {
         ) {
             let patterns = Patterns::cgroups(&[format!("{mount}{path}{slash}")]);
             let allows = |cgroup: String| patterns.allows([cgroup.as_str()]);
-            let (below, neighbour) = (format!("{path}/{more}"), format!("{path}{more}"));
+            let below = format!("{path}/{more}");
+            let neighbour = format!("{path}{more}");
             prop_assert!(allows(path) && allows(below) && !allows(neighbour));
         }
     }

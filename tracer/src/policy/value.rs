@@ -28,9 +28,9 @@ impl Interval {
 }
 
 impl FromStr for Interval {
-    type Err = String;
+    type Err = units::BadDuration;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         units::parse_duration(text).map(Self)
     }
 }

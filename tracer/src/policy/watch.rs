@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use anyhow::{Context, bail};
 use anyhow::{Result, ensure};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -21,17 +22,17 @@ pub struct Watch {
 }
 
 impl FromStr for Watch {
-    type Err = String;
+    type Err = anyhow::Error;
 
     /// The function may be copied from a stack, with its module.
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> anyhow::Result<Self> {
         let (frame, limit) =
-            text.split_once('=').ok_or("write FUNCTION=LIMIT, such as vfs_fsync=500us")?;
+            text.split_once('=').context("write FUNCTION=LIMIT, such as vfs_fsync=500us")?;
         let function = frame.split('[').next().unwrap_or(frame).trim();
         let is_symbol =
             function.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.".contains(&byte));
         if !is_symbol || !(1..=LONGEST_NAME_BYTES).contains(&function.len()) {
-            return Err("name one function in full, in letters, digits and underscores".into());
+            bail!("name one function in full, in letters, digits and underscores");
         }
         Ok(Self {
             function: function.into(),
@@ -76,7 +77,7 @@ mod tests {
             ("=1ms", "in full"),
             ("kfree=5", "unit"),
         ] {
-            assert!(text.parse::<Watch>().unwrap_err().contains(fix), "{text}");
+            assert!(text.parse::<Watch>().unwrap_err().to_string().contains(fix), "{text}");
         }
     }
 

@@ -71,7 +71,9 @@ impl Estimate {
         // The root of a Poisson count has a standard error of one half, even near zero.
         let bound =
             |errors: f64| ((samples as f64).sqrt() + errors / 2.0).max(0.0).powi(2) / seconds;
-        let (low, value, high) = (bound(-MARGIN), samples as f64 / seconds, bound(MARGIN));
+        let low = bound(-MARGIN);
+        let value = samples as f64 / seconds;
+        let high = bound(MARGIN);
         Self {
             statistic: Statistic::Rate,
             value,
@@ -93,7 +95,8 @@ impl Estimate {
         let mut values: Vec<_> = each.filter(has_value).map(|one| one.value).collect();
         values.sort_by(f64::total_cmp);
         if let [least, .., greatest] = values[..] {
-            (self.low, self.high) = (self.low.min(least), self.high.max(greatest));
+            self.low = self.low.min(least);
+            self.high = self.high.max(greatest);
             self.spread = Some((least, greatest));
         }
         self

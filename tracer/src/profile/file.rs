@@ -17,7 +17,8 @@ const LARGEST_MIB: u64 = 32;
 
 pub fn read(path: &Path) -> Result<Recording> {
     let read = || {
-        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        let file = File::open(path)?;
+        let mut bytes = Vec::new();
         let fits = |length: u64| {
             ensure!(
                 length <= LARGEST_MIB << 20,

@@ -41,7 +41,8 @@ impl Follower {
         let (stopped, stop) = std::io::pipe()?;
         let (sender, done) = crossbeam_channel::bounded(1);
         let follow = move || {
-            let (mut sites, mut is_last) = (Sites::default(), false);
+            let mut sites = Sites::default();
+            let mut is_last = false;
             while !is_last {
                 is_last = ring.wait(&stopped, POLL);
                 std::iter::from_fn(|| ring.next()).for_each(|site| sites.note(&site));

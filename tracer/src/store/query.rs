@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use anyhow::Context;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::de::{Error, IntoDeserializer};
@@ -87,7 +88,8 @@ impl Query {
     /// Every condition but the paging.
     pub(super) fn matcher(&self) -> impl Fn(&Head) -> bool {
         let glob = |text: &Option<String>| text.as_deref().map(WildMatch::new);
-        let (name, culprit) = (glob(&self.name), glob(&self.culprit));
+        let name = glob(&self.name);
+        let culprit = glob(&self.culprit);
         let tasks =
             Filter::new(Vec::new(), Vec::from_iter(self.comm.clone()), self.cgroup.as_slice());
         move |head| {
@@ -117,16 +119,15 @@ impl Query {
 pub struct Moment(pub SystemTime);
 
 impl FromStr for Moment {
-    type Err = String;
+    type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> anyhow::Result<Self> {
         let text = text.trim();
         let ago = text.trim_start_matches('-').trim_end_matches("ago");
         let relative = || SystemTime::now().checked_sub(units::parse_duration(ago).ok()?);
-        absolute(&text.to_uppercase()).or_else(relative).map(Self).ok_or_else(|| {
-            "this is not a time; write one such as 2h (ago), 2026-01-31 or 2026-01-31T05:00:00Z"
-                .into()
-        })
+        absolute(&text.to_uppercase()).or_else(relative).map(Self).context(
+            "this is not a time; write one such as 2h (ago), 2026-01-31 or 2026-01-31T05:00:00Z",
+        )
     }
 }
 
@@ -174,21 +175,20 @@ impl serde::Serialize for Cursor {
 }
 
 impl FromStr for Cursor {
-    type Err = String;
+    type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> anyhow::Result<Self> {
         let parts = text.split_once('_');
         let cursor =
             parts.and_then(|(ms, id)| Some(Self { started_ms: ms.parse().ok()?, id: id.into() }));
-        cursor.ok_or_else(|| {
-            "this is not a cursor; give the one that the last page ended with".into()
-        })
+        cursor.context("this is not a cursor; give the one that the last page ended with")
     }
 }
 
-fn parse_limit(text: &str) -> Result<usize, String> {
+fn parse_limit(text: &str) -> anyhow::Result<usize> {
     let limit = text.trim().parse().ok().filter(|limit| (1..=LARGEST_LIMIT).contains(limit));
-    limit.ok_or_else(|| format!("a page holds 1 to {LARGEST_LIMIT} incidents; give such a number"))
+    limit
+        .with_context(|| format!("a page holds 1 to {LARGEST_LIMIT} incidents; give such a number"))
 }
 
 fn from_word<T: for<'de> Deserialize<'de>>(word: String) -> Result<T, serde::de::value::Error> {
@@ -228,7 +228,7 @@ mod tests {
     #[test]
     fn a_time_may_be_written_in_the_usual_ways() {
         // From `date -ud 2026-01-31T05:00:00Z +%s`.
-        let expected = Ok(Moment(UNIX_EPOCH + Duration::from_secs(1_769_835_600)));
+        let expected = Some(Moment(UNIX_EPOCH + Duration::from_secs(1_769_835_600)));
         for text in [
             "2026-01-31T05:00:00Z",
             "2026-01-31t05:00:00.000z",
@@ -238,9 +238,12 @@ mod tests {
             "2026-01-31T07:30:00 02:30",
             "2026-01-31 00:00:00 -0500",
         ] {
-            assert_eq!(text.parse(), expected, "{text}");
+            assert_eq!(text.parse().ok(), expected, "{text}");
         }
-        assert_eq!("2026-01-31".parse::<Moment>(), "2026-01-31T00:00:00Z".parse());
+        assert_eq!(
+            "2026-01-31".parse::<Moment>().unwrap(),
+            "2026-01-31T00:00:00Z".parse().unwrap()
+        );
         for text in ["2h", "-2h", "2 hours ago"] {
             let age = text.parse::<Moment>().unwrap().0.elapsed().unwrap();
             assert_eq!(age.as_secs() / 3600, 2, "{text}");
@@ -255,13 +258,13 @@ mod tests {
 
         #[test]
         fn any_text_is_a_time_or_gets_advice(text in "(2026-01-31)?[0-9TZ:+. \u{e9}-]{0,20}") {
-            prop_assert!(text.parse::<Moment>().err().is_none_or(|error| error.contains("such as")));
+            prop_assert!(text.parse::<Moment>().err().is_none_or(|error| error.to_string().contains("such as")));
         }
 
         #[test]
         fn a_cursor_reads_back(started_ms: u128, id in ".*") {
             let cursor = Cursor { started_ms, id };
-            prop_assert_eq!(cursor.to_string().parse(), Ok(cursor));
+            prop_assert_eq!(cursor.to_string().parse().ok(), Some(cursor));
         }
     }
 }

@@ -196,13 +196,15 @@ impl Reader {
         // One more than fits shows that there is a next page.
         let Found { newest, total, unreadable } = self.search(query, size + 1)?;
         let mut page = Page { total, unreadable, ..Page::default() };
-        let (mut bytes, mut last) = (0, None);
+        let mut bytes = 0;
+        let mut last = None;
         for (index, (cursor, location)) in newest.into_iter().rev().enumerate() {
             if index == size || bytes > LARGEST_PAGE_BYTES {
                 page.next = last;
                 break;
             }
-            (bytes, last) = (bytes + location.length, Some(cursor));
+            bytes += location.length;
+            last = Some(cursor);
             match self.load(&location)? {
                 Some(incident) => page.incidents.push(incident),
                 None => page.unreadable += 1,
@@ -214,7 +216,8 @@ impl Reader {
     /// Visits each incident's latest record, and returns how many lines could not be read.
     fn scan(&self, mut visit: impl FnMut(Head, RecordLocation)) -> io::Result<u64> {
         let mut open: HashMap<String, (Head, RecordLocation)> = HashMap::new();
-        let (mut unreadable, mut buffer) = (0, Vec::new());
+        let mut unreadable = 0;
+        let mut buffer = Vec::new();
         // An incident only moves from the first lane to the second, which is listed after it has.
         for lane in [Severity::Slow, Severity::Lockup] {
             for segment in segment::list(&self.dir)?.iter().filter(|each| each.lane == lane) {
@@ -243,7 +246,9 @@ impl Reader {
                             if has_more && !is_live {
                                 head.state = State::Abandoned;
                             }
-                            let (path, length, state) = (path.clone(), buffer.len(), head.state);
+                            let path = path.clone();
+                            let length = buffer.len();
+                            let state = head.state;
                             let location = RecordLocation { path, offset, length, state };
                             if has_more && open.len() < MAX_OPEN {
                                 open.insert(head.id.clone(), (head, location));

@@ -199,7 +199,8 @@ fn pages_hold_each_incident_once_while_more_arrive() {
         writer.append(&numbered(number, Slow, Open)).unwrap();
         writer.append(&numbered(number, [Slow, Lockup][number as usize % 2], Closed)).unwrap();
     }
-    let (mut ids, mut after) = (Vec::new(), String::new());
+    let mut ids = Vec::new();
+    let mut after = String::new();
     for newer in 10.. {
         let page = list(dir.path(), &format!("limit=3&after={after}"));
         assert_eq!(page.total, newer - 3);

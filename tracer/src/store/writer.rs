@@ -120,7 +120,8 @@ impl Writer {
         if self.lock.as_ref().is_some_and(|lock| !lock.was_removed()) {
             return Ok(());
         }
-        (self.lock, self.tails) = (None, [None, None]);
+        self.lock = None;
+        self.tails = [None, None];
         let dir = &self.storage.dir;
         if !dir.exists() {
             dir.parent().map_or(Ok(()), fs::create_dir_all)?;

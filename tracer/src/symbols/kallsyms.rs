@@ -22,20 +22,24 @@ pub struct SymbolTable {
     names: String,
 }
 
+/// Why the kernel's symbols cannot be had, with the fix.
+#[derive(Debug, thiserror::Error)]
+pub enum HiddenSymbols {
+    #[error("cannot read {KALLSYMS} ({0}); under systemd, turn off ProtectKernelTunables")]
+    Unreadable(std::io::Error),
+    #[error("kernel.kptr_restrict=2 hides the addresses in {KALLSYMS}; set it to 1")]
+    Restricted,
+    #[error("{KALLSYMS} shows no addresses; give kspan CAP_SYSLOG")]
+    NoCapability,
+}
+
 impl SymbolTable {
-    /// Fails with the cause and the fix if the kernel hides its symbols.
-    pub fn read() -> Result<Self, String> {
-        let file = File::open(KALLSYMS).map_err(|error| {
-            format!(
-                "cannot read {KALLSYMS} ({error}); under systemd, turn off ProtectKernelTunables"
-            )
-        })?;
+    pub fn read() -> Result<Self, HiddenSymbols> {
+        let file = File::open(KALLSYMS).map_err(HiddenSymbols::Unreadable)?;
         Self::parse(BufReader::with_capacity(1 << 16, file)).ok_or_else(|| {
             match crate::kernel::sysctl::<u32>("kptr_restrict") {
-                Some(2..) => {
-                    format!("kernel.kptr_restrict=2 hides the addresses in {KALLSYMS}; set it to 1")
-                }
-                _ => format!("{KALLSYMS} shows no addresses; give kspan CAP_SYSLOG"),
+                Some(2..) => HiddenSymbols::Restricted,
+                _ => HiddenSymbols::NoCapability,
             }
         })
     }

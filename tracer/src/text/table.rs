@@ -80,7 +80,8 @@ impl Table {
         let mut shown: Vec<_> = (0..self.columns.len()).map(|at| (at, widest(at))).collect();
         while shown.iter().map(|(_, width)| width + GAP.len()).sum::<usize>() - GAP.len() > room {
             let last = |need| shown.iter().rposition(|&(at, _)| self.columns[at].need == need);
-            let (optional, secondary) = (last(Need::Optional), last(Need::Secondary));
+            let optional = last(Need::Optional);
+            let secondary = last(Need::Secondary);
             // Of equally wide columns, the last keeps the most.
             let longest =
                 shown.iter_mut().rev().map(|(_, width)| width).max_by_key(|width| **width);

@@ -2,26 +2,41 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+/// Why a text is not a duration that kspan can use.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadDuration {
+    #[error("a duration cannot be negative; write one such as 100ms or 2s")]
+    Negative,
+    #[error("a duration must be longer than zero; write one such as 100ms or 2s")]
+    Zero,
+    #[error("a duration needs a unit; write {0}ms or {0}s")]
+    NoUnit(String),
+    #[error("a duration cannot be over 100 years; write a shorter one")]
+    TooLong,
+    #[error(
+        "this is not a duration; write a number and a unit (us, ms, s, m, h or d), such as 100ms"
+    )]
+    Unreadable,
+}
+
 /// A positive duration with a unit, such as `100ms`, `1.5s` or `2m 30s`.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, BadDuration> {
     const LONGEST: Duration = Duration::from_secs(100 * 365 * 86400);
     let text = text.trim();
     if text.starts_with('-') {
-        return Err("a duration cannot be negative; write one such as 100ms or 2s".into());
+        return Err(BadDuration::Negative);
     }
-    let zero = || "a duration must be longer than zero; write one such as 100ms or 2s".to_owned();
-    if let Ok(number) = text.parse::<f64>() {
-        return Err(if number == 0.0 {
-            zero()
-        } else {
-            format!("a duration needs a unit; write {text}ms or {text}s")
-        });
+    match text.parse::<f64>() {
+        Ok(0.0) => return Err(BadDuration::Zero),
+        Ok(_) => return Err(BadDuration::NoUnit(text.to_owned())),
+        Err(_) => {}
     }
-    match humantime::parse_duration(&text.replace(['\u{b5}', '\u{3bc}'], "u").replace('\u{a0}', " ")) {
-        Ok(Duration::ZERO) => Err(zero()),
-        Ok(duration) if duration > LONGEST => Err("a duration cannot be over 100 years; write a shorter one".into()),
+    let in_ascii = text.replace(['\u{b5}', '\u{3bc}'], "u").replace('\u{a0}', " ");
+    match humantime::parse_duration(&in_ascii) {
+        Ok(Duration::ZERO) => Err(BadDuration::Zero),
+        Ok(duration) if duration > LONGEST => Err(BadDuration::TooLong),
         Ok(duration) => Ok(duration),
-        Err(_) => Err("this is not a duration; write a number and a unit (us, ms, s, m, h or d), such as 100ms".into()),
+        Err(_) => Err(BadDuration::Unreadable),
     }
 }
 
@@ -82,7 +97,7 @@ mod tests {
             ("", "not a duration"),
             ("999y", "100 years"),
         ] {
-            assert!(parse_duration(text).unwrap_err().contains(cause), "{text}");
+            assert!(parse_duration(text).unwrap_err().to_string().contains(cause), "{text}");
         }
     }
 
@@ -111,7 +126,7 @@ mod tests {
         fn any_text_is_a_positive_duration_or_gets_advice(
             text in "([0-9]{1,20}|18446744073709551615|[.e +-]|[nu\u{b5}m]?s|[mhdy]|\\PC){0,8}",
         ) {
-            match parse_duration(&text) {
+            match parse_duration(&text).map_err(|error| error.to_string()) {
                 Ok(duration) => prop_assert!((1..u64::MAX).contains(&nanos(duration))),
                 Err(error) => prop_assert!(error.contains("write") && !error.contains(char::is_control)),
             }

@@ -27,7 +27,8 @@ pub fn plain(state_dir: &Path) -> Result<String> {
 }
 
 fn render(history: &History) -> String {
-    let (snapshot, incidents) = (&history.latest, history.incidents());
+    let snapshot = &history.latest;
+    let incidents = history.incidents();
     let mut lines = vec![tables::machine(snapshot)];
     lines.extend(tables::blindness(snapshot));
     let mut section = |title: &str, body: Vec<String>| {
@@ -48,7 +49,8 @@ fn render(history: &History) -> String {
     }
     section(&tables::incidents_title(snapshot), body);
 
-    let (classes, processes) = (history.classes(), history.processes());
+    let classes = history.classes();
+    let processes = history.processes();
     section(
         &tables::scheduler_title("class", &classes),
         tables::classes(&classes).lines(usize::MAX),

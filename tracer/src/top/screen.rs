@@ -136,13 +136,15 @@ impl Screen {
             spare -= rows;
             rows
         };
-        let (stack, longest, scheduler) = (grant(4, 4), grant(3, 3), grant(4, SCHEDULER_ROWS));
+        let stack = grant(4, 4);
+        let longest = grant(3, 3);
+        let scheduler = grant(4, SCHEDULER_ROWS);
         // A long list gets half of what is left, and a short one only what it needs.
         let unlisted = (incidents.len() as u16 + 2).saturating_sub(FEWEST_INCIDENT_ROWS);
         spare -= unlisted.min(spare.div_ceil(2));
         let deeper = if stack > 0 { spare.div_ceil(2).min(4) } else { 0 };
-        let (stack, scheduler) =
-            (stack + deeper, if scheduler > 0 { scheduler + spare - deeper } else { 0 });
+        let stack = stack + deeper;
+        let scheduler = if scheduler > 0 { scheduler + spare - deeper } else { 0 };
         let [longest, list, stack, scheduler] =
             Layout::vertical([Length(longest), Fill(1), Length(stack), Length(scheduler)])
                 .areas(area);
@@ -198,7 +200,8 @@ impl Screen {
             Layout::horizontal([Length(if has_both { class_width } else { area.width }), Fill(1)])
                 .spacing(if has_both { gap } else { 0 })
                 .areas(area);
-        let (classes, processes) = (self.history.classes(), self.history.processes());
+        let classes = self.history.classes();
+        let processes = self.history.processes();
         let mut draw = |area: Rect, title: String, table: Table| {
             frame.render_widget(
                 Paragraph::new(table_lines(&table, area)).block(panel(&title)),

@@ -97,7 +97,8 @@ fn follow(state_dir: &Path, news: &Sender<News>) {
         if let Ok(Some(snapshot)) = &snapshot
             && run.replace(snapshot.started_ns) != Some(snapshot.started_ns)
         {
-            let (dir, news) = (state_dir.to_owned(), news.clone());
+            let dir = state_dir.to_owned();
+            let news = news.clone();
             // A stuck disk must not hold up the live figures.
             thread::spawn(move || {
                 let stored = client::incidents(&dir, MAX_INCIDENTS).ok()??;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, bail};
 use axum::extract::{self, State};
 use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
@@ -24,7 +24,7 @@ pub fn routes(state_dir: Arc<Path>) -> Router {
 async fn list(State(dir): State<Arc<Path>>, uri: Uri) -> Response {
     match parse_query(&uri) {
         Ok(query) => read(dir, move |store| Ok(Json(store.list(&query)?).into_response())).await,
-        Err(reason) => failure(StatusCode::BAD_REQUEST, &reason),
+        Err(reason) => failure(StatusCode::BAD_REQUEST, &reason.to_string()),
     }
 }
 
@@ -42,15 +42,15 @@ async fn one(State(dir): State<Arc<Path>>, extract::Path(id): extract::Path<Stri
 }
 
 /// A misspelt filter is refused, since it would match everything.
-pub fn parse_query(uri: &Uri) -> Result<Query, String> {
+pub fn parse_query(uri: &Uri) -> Result<Query> {
     let flags = Query::augment_args(clap::Command::default());
     let known: Vec<_> = flags.get_arguments().filter_map(clap::Arg::get_long).collect();
     let explain = |error: extract::rejection::QueryRejection| {
-        std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
+        anyhow!("{}", std::error::Error::source(&error).unwrap_or(&error))
     };
     let given = extract::Query::<Vec<(String, String)>>::try_from_uri(uri).map_err(explain)?;
     if let Some((key, _)) = given.iter().find(|(key, _)| !known.contains(&key.as_str())) {
-        return Err(format!("unknown parameter `{key}`; use {}", known.join(", ")));
+        bail!("unknown parameter `{key}`; use {}", known.join(", "));
     }
     Ok(extract::Query::try_from_uri(uri).map_err(explain)?.0)
 }
@@ -90,7 +90,7 @@ mod tests {
         ) {
             match parse_query(&format!("/?{key}={value}").parse().unwrap()) {
                 Ok(_) => prop_assert_ne!(key, "colour"),
-                Err(reason) => prop_assert!(key != "comm" && reason.contains(&key), "{}", reason),
+                Err(reason) => prop_assert!(key != "comm" && reason.to_string().contains(&key), "{}", reason),
             }
         }
     }

@@ -99,7 +99,8 @@ impl Connections {
             Ok(stream) => {
                 let term = Term { began: Instant::now(), length: FIRST_REQUEST };
                 let lease = Lease(Arc::new(Mutex::new(term)));
-                let (served, timed) = (serve(stream, lease.clone()), lease.clone());
+                let served = serve(stream, lease.clone());
+                let timed = lease.clone();
                 let task = tokio::spawn(async move {
                     tokio::select! {
                         () = served => {}

@@ -15,18 +15,17 @@ use crate::policy::value::text;
 pub struct ListenAddress(pub Vec<SocketAddr>);
 
 impl FromStr for ListenAddress {
-    type Err = String;
+    type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> anyhow::Result<Self> {
         let text = text.trim();
         let hosts: &[&str] = if text.starts_with(':') { &["[::]", "0.0.0.0"] } else { &[""] };
         let found = hosts.iter().flat_map(|host| format!("{host}{text}").to_socket_addrs());
         let addresses: Vec<_> = found.flatten().collect();
-        if addresses.is_empty() {
-            return Err(
-                "this is not an address with a port; write one such as 127.0.0.1:10073".into()
-            );
-        }
+        anyhow::ensure!(
+            !addresses.is_empty(),
+            "this is not an address with a port; write one such as 127.0.0.1:10073"
+        );
         Ok(Self(addresses))
     }
 }
@@ -48,7 +47,7 @@ mod tests {
         #[test]
         fn an_address_is_read_back(ip: std::net::IpAddr, port: u16) {
             let address = SocketAddr::new(ip, port);
-            prop_assert_eq!(format!(" {address} ").parse(), Ok(ListenAddress(vec![address])));
+            prop_assert_eq!(format!(" {address} ").parse().ok(), Some(ListenAddress(vec![address])));
             let ListenAddress(everywhere) = format!(":{port}").parse().unwrap();
             prop_assert!(everywhere.iter().all(|each| each.ip().is_unspecified() && each.port() == port));
         }

@@ -110,7 +110,8 @@ impl Site {
 
     /// The first page has every open incident, however many newer ones there are.
     fn page(&self, store: &Reader, uri: &Uri) -> Result<Page> {
-        let query = parse_query(uri).map_err(|reason| Refusal(StatusCode::BAD_REQUEST, reason))?;
+        let query = parse_query(uri)
+            .map_err(|reason| Refusal(StatusCode::BAD_REQUEST, reason.to_string()))?;
         let mut page = store.list(&query)?;
         if query.after.is_none() {
             // The store may have failed to take one, or have it under an earlier culprit.

@@ -110,7 +110,9 @@ mod tests {
     #[tokio::test]
     async fn only_a_users_own_current_password_is_let_in() {
         let users = |password| Users::from([("ann".into(), bcrypt::hash(password, 4).unwrap())]);
-        let (verifier, before, after) = (Verifier::new(), users("old"), users("new"));
+        let verifier = Verifier::new();
+        let before = users("old");
+        let after = users("new");
         for _hashed_then_remembered in 0..2 {
             assert!(verifier.allows(&before, &header("ann:old")).await);
             assert!(!verifier.allows(&before, &header("ann:new")).await);

@@ -129,7 +129,8 @@ impl Guard {
         let mut last_failure = None;
         loop {
             tokio::time::sleep(REREAD_INTERVAL).await;
-            let (current, file) = (self.security(), path.clone());
+            let current = self.security();
+            let file = path.clone();
             let read = tokio::task::spawn_blocking(move || current.successor(&file)).await;
             let read = read.map_err(anyhow::Error::new).flatten();
             let failure = read.as_ref().err().map(|error| format!("{error:#}"));

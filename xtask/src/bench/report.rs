@@ -14,7 +14,8 @@ pub fn machine() -> Result<String> {
     let read = |path| {
         files::read(Path::new(path)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
     };
-    let (cpus, memory) = (read("/proc/cpuinfo")?, read("/proc/meminfo")?);
+    let cpus = read("/proc/cpuinfo")?;
+    let memory = read("/proc/meminfo")?;
     let field = |text: &str, key| {
         let line = text.lines().find(|line| line.starts_with(key))?;
         Some(line.split_once(':')?.1.trim().to_owned())

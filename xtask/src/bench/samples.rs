@@ -25,7 +25,8 @@ impl Series {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
         let place = share * (sorted.len() - 1) as f64;
-        let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+        let below = sorted[place.floor() as usize];
+        let above = sorted[place.ceil() as usize];
         if below == above { below } else { below + (above - below) * place.fract() }
     }
 

@@ -39,7 +39,8 @@ pub struct Payload<'a> {
 impl Payload<'_> {
     /// Puts the files under `root` as they will be installed, with `prefix` such as `usr`.
     pub fn lay_out(&self, root: &Path, prefix: &str) -> Result<()> {
-        let (checkout, under_prefix) = (workspace::root(), root.join(prefix));
+        let checkout = workspace::root();
+        let under_prefix = root.join(prefix);
         for (source, place) in FILES {
             files::copy(&checkout.join(source), &under_prefix.join(place))?;
         }

@@ -68,8 +68,11 @@ struct Cpio(Vec<u8>);
 
 impl Cpio {
     fn add(&mut self, name: &str, contents: &[u8]) {
-        let (inode, mode, links) = (self.0.len(), 0o100_755, 1);
-        let (size, name_size) = (contents.len(), name.len() + 1);
+        let inode = self.0.len();
+        let mode = 0o100_755;
+        let links = 1;
+        let size = contents.len();
+        let name_size = name.len() + 1;
         // The zeros are the owner, the time, the device numbers and the checksum.
         let fields = [inode, mode, 0, 0, links, 0, size, 0, 0, 0, 0, name_size, 0];
         let header = fields.map(|field| format!("{field:08x}")).concat();

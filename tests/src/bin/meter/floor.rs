@@ -56,7 +56,8 @@ fn load(name: &str, kind: u32, btf_id: u32) -> OwnedFd {
         *word = u32::from_ne_bytes(*bytes);
     }
     if kind == BTF_PROGRAM {
-        (attributes[17], attributes[27]) = (ATTACH_TO_BTF_TRACEPOINT, btf_id);
+        attributes[17] = ATTACH_TO_BTF_TRACEPOINT;
+        attributes[27] = btf_id;
     }
     // SAFETY: the code and the licence outlive the call.
     unsafe { hooks::open(PROG_LOAD, &mut attributes) }

@@ -22,7 +22,8 @@ pub fn measure(length: Duration, modes: Vec<Contender>) {
         }
         let daemon = Daemon::run(&[mode.flag()]);
         for _ in 0..WINDOWS {
-            let (started, before) = (Instant::now(), daemon.process.cpu_time());
+            let started = Instant::now();
+            let before = daemon.process.cpu_time();
             sleep(length);
             let used = daemon.process.cpu_time() - before;
             sample(mode, "cpu-percent", used.div_duration_f64(started.elapsed()) * 100.0);

@@ -54,7 +54,9 @@ impl Program {
         unsafe { bpf::call(OBJ_GET_INFO_BY_FD, &mut attributes) }.unwrap();
         let word = |at: usize| u32::from_ne_bytes(*info[at..].first_chunk().unwrap());
         let long = |at: usize| u64::from_ne_bytes(*info[at..].first_chunk().unwrap());
-        let (name, kind, btf_id) = (text(&info[64..80]), word(0), word(224));
+        let name = text(&info[64..80]);
+        let kind = word(0);
+        let btf_id = word(224);
         Some(Self { name, kind, btf_id, run_ns: long(192), runs: long(200) })
     }
 }

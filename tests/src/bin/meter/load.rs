@@ -50,7 +50,8 @@ fn requests() -> f64 {
 }
 
 fn requests_a_second(length: Duration) -> f64 {
-    let (before, started) = (requests(), Instant::now());
+    let before = requests();
+    let started = Instant::now();
     std::thread::sleep(length);
     (requests() - before) / started.elapsed().as_secs_f64()
 }
@@ -128,7 +129,9 @@ fn threads(attached: &Attached, length: Duration) -> Vec<(String, f64)> {
             metrics.sum("kspan_lost_events_total", &[r#"reason="task_state""#]),
         ))
     };
-    let (before, result, after) = (counts(), timed("threads", length), counts());
+    let before = counts();
+    let result = timed("threads", length);
+    let after = counts();
     if let Some((before, after)) = before.zip(after) {
         let share = (after.0 - before.0) / result.number("switches");
         sample(Contender::Always, "tracked-share", share);

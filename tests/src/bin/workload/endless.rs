@@ -12,10 +12,12 @@ use crate::sys::{self, MIB};
 /// library, so that its user stack names this function even without frame pointers.
 #[inline(never)]
 pub fn read_random() -> Value {
-    let (random, memory) = (File::open("/dev/urandom").unwrap(), sys::small_pages(2 * MIB, 0));
+    let random = File::open("/dev/urandom").unwrap();
+    let memory = sys::small_pages(2 * MIB, 0);
     let pieces =
         [libc::iovec { iov_base: memory.as_mut_ptr().cast(), iov_len: memory.len() }; 1023];
-    let (number, fd) = (libc::SYS_readv, random.as_raw_fd() as usize);
+    let number = libc::SYS_readv;
+    let fd = random.as_raw_fd() as usize;
     let bytes: isize;
     // SAFETY: every piece is our own memory, and the registers that the kernel changes are declared.
     unsafe {
@@ -34,7 +36,8 @@ pub fn read_random() -> Value {
 #[cfg(target_arch = "x86_64")]
 #[inline(never)]
 pub fn read_random_under_libc() -> Value {
-    let (random, memory) = (File::open("/dev/urandom").unwrap(), sys::small_pages(2 * MIB, 0));
+    let random = File::open("/dev/urandom").unwrap();
+    let memory = sys::small_pages(2 * MIB, 0);
     let pieces =
         [libc::iovec { iov_base: memory.as_mut_ptr().cast(), iov_len: memory.len() }; 1023];
     // A frame holds the next frame's address, and then an address to return to.

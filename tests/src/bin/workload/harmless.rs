@@ -110,7 +110,8 @@ pub fn sqpoll(length: Duration) -> Value {
     const OFFSET_OF_ENTRIES: usize = 0x1000_0000;
     // `struct io_uring_params` as words: the flags, the idle time, and where the ring's tail is.
     let mut parameters = [0u32; 30];
-    (parameters[2], parameters[4]) = (SETUP_SQPOLL, 2 * length.as_millis() as u32);
+    parameters[2] = SETUP_SQPOLL;
+    parameters[4] = 2 * length.as_millis() as u32;
     let ring = call!(SYS_io_uring_setup, 4, parameters.as_mut_ptr());
     let queue = sys::map(PAGE, libc::MAP_SHARED, ring as i32);
     // A zeroed entry is a no-op, which is enough to set the thread polling.

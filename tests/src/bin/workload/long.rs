@@ -30,7 +30,8 @@ pub fn getrandom(mib: usize) -> Value {
 
 /// One `readv` of about this length on any machine, in little memory.
 pub fn urandom(length: Duration) -> Value {
-    let (random, memory) = (File::open("/dev/urandom").unwrap(), sys::small_pages(2 * MIB, 0));
+    let random = File::open("/dev/urandom").unwrap();
+    let memory = sys::small_pages(2 * MIB, 0);
     let pieces =
         [libc::iovec { iov_base: memory.as_mut_ptr().cast(), iov_len: memory.len() }; 1023];
     let read =
@@ -203,7 +204,8 @@ pub fn hash(mib: usize) -> Value {
         vec![libc::iovec { iov_base: memory.as_mut_ptr().cast(), iov_len: memory.len() }; mib / 2];
     // SAFETY: the struct is integers and pointers, which may all be zero.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    (message.msg_iov, message.msg_iovlen) = (pieces.as_mut_ptr(), pieces.len());
+    message.msg_iov = pieces.as_mut_ptr();
+    message.msg_iovlen = pieces.len();
     measure(|| _ = call!(SYS_sendmsg, operation, &raw const message, 0))
 }
 

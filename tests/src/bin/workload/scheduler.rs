@@ -79,7 +79,8 @@ pub fn kworker(length: Duration) -> Value {
     const FSYNC: u16 = 2;
     const READ: u16 = 0;
     let file = call!(SYS_memfd_create, c"work".as_ptr(), 0);
-    let (random, buffer) = (File::open("/dev/urandom").unwrap(), sys::small_pages(128 << 10, 0));
+    let random = File::open("/dev/urandom").unwrap();
+    let buffer = sys::small_pages(128 << 10, 0);
     let request = |operation: u16, fd: usize, buffer: &[u8]| {
         let mut request = [0u8; 64];
         request[16..18].copy_from_slice(&operation.to_ne_bytes());
@@ -184,7 +185,8 @@ pub fn lock_holder(length: Duration, huge: bool) -> Value {
 
 /// A very short sleep can be over before it begins.
 fn leave_the_cpu() {
-    let (before, mut length) = (usage().ru_nvcsw, Duration::from_micros(10));
+    let before = usage().ru_nvcsw;
+    let mut length = Duration::from_micros(10);
     while usage().ru_nvcsw == before {
         std::thread::sleep(length);
         length *= 10;

@@ -42,7 +42,8 @@ pub fn thread_cpu_ns() -> u64 {
 
 /// Repeats `step` for `length`, and returns how often.
 pub fn repeat(length: Duration, mut step: impl FnMut()) -> u64 {
-    let (started, mut steps) = (Instant::now(), 0);
+    let started = Instant::now();
+    let mut steps = 0;
     while started.elapsed() < length {
         step();
         steps += 1;

@@ -98,7 +98,8 @@ fn start_threads(indices: std::ops::Range<usize>) {
     for (index, stack) in indices.zip(stacks) {
         // SAFETY: the attributes are initialised before use, and the stack is never unmapped.
         let error = unsafe {
-            let (mut thread, mut attributes) = (0, std::mem::zeroed());
+            let mut thread = 0;
+            let mut attributes = std::mem::zeroed();
             libc::pthread_attr_init(&mut attributes);
             libc::pthread_attr_setstack(&mut attributes, stack.as_mut_ptr().cast(), stack.len());
             libc::pthread_create(&mut thread, &attributes, take_turns, index as *mut _)
@@ -127,7 +128,8 @@ pub fn threads(length: Duration) -> Value {
     start_threads(1..FEW);
     let few_ns = turn_ns(FEW);
     start_threads(FEW..MANY);
-    let (many_ns, few_of_many_ns) = (turn_ns(MANY), turn_ns(FEW));
+    let many_ns = turn_ns(MANY);
+    let few_of_many_ns = turn_ns(FEW);
     // SAFETY: the struct is all integers.
     let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
     call!(SYS_getrusage, libc::RUSAGE_SELF, &raw mut usage);

@@ -137,10 +137,13 @@ fn every_injected_stall_is_found_and_nothing_leaks() {
     let mut log = KernelLog::from_now();
     let mut kspan = Daemon::run(&[LIMIT]);
     let end = stress::minutes().map(|minutes| Instant::now() + Duration::from_secs(60 * minutes));
-    let (mut mix, mut footprints, mut found) = (None, Vec::new(), Vec::<String>::new());
+    let mut mix = None;
+    let mut footprints = Vec::new();
+    let mut found = Vec::<String>::new();
     while end.map_or(found.len() < 4, |end| Instant::now() < end) {
-        let (turn, next) = (found.len(), Instant::now() + STALL_INTERVAL);
-        if turn == 0 || (end.is_some() && turn % 3 == 0) {
+        let turn = found.len();
+        let next = Instant::now() + STALL_INTERVAL;
+        if turn == 0 || (end.is_some() && turn.is_multiple_of(3)) {
             drop(mix.take());
             mix = Some(Mix::start(MIXES[turn / 3 % MIXES.len()]));
         }

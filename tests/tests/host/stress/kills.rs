@@ -30,7 +30,9 @@ fn kill(process: &mut Running) -> usize {
 fn nothing_is_left_in_the_kernel_and_the_store_is_whole() {
     let folder = tempfile::tempdir().unwrap();
     let ids = |records: Vec<Record>| records.into_iter().map(|record| record.text("id").to_owned());
-    let (mut seen, mut objects, mut start_time) = (BTreeSet::new(), 0, Duration::ZERO);
+    let mut seen = BTreeSet::new();
+    let mut objects = 0;
+    let mut start_time = Duration::ZERO;
     let rounds = stress::rounds(6, 200);
     for round in 0..rounds {
         // Steps of the golden ratio spread the moments evenly, however many there are.
@@ -41,7 +43,8 @@ fn nothing_is_left_in_the_kernel_and_the_store_is_whole() {
             objects += kill(&mut starting);
             continue;
         }
-        let (name, started) = (format!("ks-stress-{round}"), Instant::now());
+        let name = format!("ks-stress-{round}");
+        let started = Instant::now();
         let mut kspan = Daemon::start(&mut run_in(folder.path()));
         start_time = started.elapsed();
         let _calls = Running::workload(&format!("slow-calls 1000000 5 --name {name}"));
@@ -61,7 +64,8 @@ fn nothing_is_left_in_the_kernel_and_the_store_is_whole() {
         kept.iter().all(|record| record.text("state") != "open"),
         "a dead kspan's incident is open"
     );
-    let (count, kept) = (kept.len(), ids(kept).collect::<BTreeSet<_>>());
+    let count = kept.len();
+    let kept = ids(kept).collect::<BTreeSet<_>>();
     assert_eq!(count, kept.len(), "an incident is listed twice");
     assert!(seen.is_subset(&kept), "lost: {:?}", seen.difference(&kept));
     println!(

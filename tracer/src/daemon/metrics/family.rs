@@ -54,7 +54,8 @@ impl Family<'_> {
 
     /// A series of a counter or a gauge; the encoder reads the one that the family is.
     pub fn value(&mut self, labels: &[(&str, &str)], value: f64) {
-        let (mut counter, mut gauge) = (proto::Counter::default(), proto::Gauge::default());
+        let mut counter = proto::Counter::default();
+        let mut gauge = proto::Gauge::default();
         counter.set_value(value);
         gauge.set_value(value);
         let metric = self.series(labels);

@@ -40,6 +40,14 @@ pub struct IncidentMetrics {
     open: HashMap<String, Open>,
 }
 
+/// The kernel time of all incidents on one path.
+pub struct CulpritTime {
+    pub kind: Kind,
+    pub name: String,
+    pub culprit: String,
+    pub kernel_ns: u64,
+}
+
 struct Open {
     kind: Kind,
     severity: Severity,
@@ -106,7 +114,8 @@ impl IncidentMetrics {
         let new_ns = incident.judged_ns().saturating_sub(charged_ns);
         if has_room(&self.culprits) {
             let (ns, at) = self.culprits.entry(key).or_insert((0, now));
-            (*ns, *at) = (*ns + new_ns, now);
+            *ns += new_ns;
+            *at = now;
         } else {
             self.other_culprits_ns[incident.kind as usize] += new_ns;
         }
@@ -121,15 +130,14 @@ impl IncidentMetrics {
             .sum()
     }
 
-    /// The culprits with the most kernel time: kind, name, culprit and nanoseconds.
-    pub fn top_culprits(&self, most: usize) -> Vec<(Kind, String, String, u64)> {
-        let mut all: Vec<_> = self
-            .culprits
-            .iter()
-            .map(|((kind, name, culprit), (ns, _))| (*kind, name.clone(), culprit.clone(), *ns))
-            .collect();
-        all.sort_by_key(|(.., ns)| std::cmp::Reverse(*ns));
-        all.truncate(most);
+    /// The culprits with the most kernel time.
+    pub fn top_culprits(&self, count: usize) -> Vec<CulpritTime> {
+        let mut all = Vec::new();
+        for ((kind, name, culprit), (kernel_ns, _)) in self.culprits.clone() {
+            all.push(CulpritTime { kind, name, culprit, kernel_ns });
+        }
+        all.sort_by_key(|each| std::cmp::Reverse(each.kernel_ns));
+        all.truncate(count);
         all
     }
 
@@ -214,7 +222,8 @@ mod tests {
 
     #[test]
     fn an_incident_is_counted_once_for_each_severity_and_its_time_once() {
-        let (mut metrics, now) = (IncidentMetrics::default(), Now::read());
+        let mut metrics = IncidentMetrics::default();
+        let now = Now::read();
         let at = |state, severity, ns| Incident {
             state,
             severity,
@@ -241,7 +250,8 @@ mod tests {
 
     #[test]
     fn a_flood_of_culprits_is_capped_and_leaves_the_lockups_series() {
-        let (mut metrics, now) = (IncidentMetrics::default(), Now::read());
+        let mut metrics = IncidentMetrics::default();
+        let now = Now::read();
         metrics.count(
             &Incident { severity: Severity::Lockup, ..Incident::example() },
             true,

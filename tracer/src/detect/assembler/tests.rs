@@ -62,8 +62,9 @@ impl Bench {
             self.assembler.observe(Observation { event, stack, ..self.span.clone() }, &self.host);
         if event == Event::Sleep {
             let times = &mut self.span.times;
-            (times.earlier, times.current, times.sleep_ns) =
-                (times.longest(), Stretch::default(), times.sleep_ns + 1);
+            times.earlier = times.longest();
+            times.current = Stretch::default();
+            times.sleep_ns += 1;
         }
         reports.into_iter().map(|report| report.incident).collect()
     }
@@ -109,8 +110,8 @@ fn the_last_record_alone_is_enough() {
 #[test]
 fn unsampled_time_is_reported_afterwards_and_blames_nobody() {
     let mut bench = Bench::syscall();
-    (bench.span.times.current.unsampled_ns, bench.span.times.total.unsampled_ns) =
-        (59_990 * MS, 59_990 * MS);
+    bench.span.times.current.unsampled_ns = 59_990 * MS;
+    bench.span.times.total.unsampled_ns = 59_990 * MS;
     assert!(bench.run(60_000, Event::Sample).is_empty());
     assert_eq!(
         only(bench.run(1, Event::End), State::Closed, Severity::Slow, Trigger::NoTicks).culprit,
@@ -153,7 +154,8 @@ fn a_span_waiting_for_a_cpu_stays_open_unless_its_end_may_have_been_lost() {
     let mut bench = Bench::syscall();
     bench.run(150, Event::Sample);
     assert!(bench.wait(60_000).is_empty());
-    (bench.host.lost_events, bench.host.lost_ns) = (1, bench.host.now_ns);
+    bench.host.lost_events = 1;
+    bench.host.lost_ns = bench.host.now_ns;
     assert_eq!(
         only(bench.wait(1), State::Closed, Severity::Slow, Trigger::KernelTime).lost_events,
         1
@@ -163,7 +165,8 @@ fn a_span_waiting_for_a_cpu_stays_open_unless_its_end_may_have_been_lost() {
 #[test]
 fn an_end_that_was_lost_while_a_sample_was_queued_closes_the_incident_too() {
     let mut bench = Bench::syscall();
-    (bench.host.lost_events, bench.host.lost_ns) = (1, 151 * MS);
+    bench.host.lost_events = 1;
+    bench.host.lost_ns = 151 * MS;
     bench.run(150, Event::Sample);
     only(bench.wait(5000), State::Closed, Severity::Slow, Trigger::KernelTime);
 }
@@ -173,7 +176,7 @@ fn a_stall_after_a_pause_in_the_same_span_gets_its_culprit() {
     let mut bench = Bench::syscall();
     bench.span.times.current.unsampled_ns = 190 * MS;
     only(bench.run(200, Event::Sleep), State::Open, Severity::Slow, Trigger::NoTicks);
-    assert!(bench.run(15_000, Event::Sample).is_empty());
+    only(bench.run(15_000, Event::Sample), State::Open, Severity::Slow, Trigger::KernelTime);
     let closed = only(bench.run(1, Event::End), State::Closed, Severity::Slow, Trigger::KernelTime);
     assert_eq!(closed.culprit.as_deref(), Some("leaf"));
 }
@@ -181,7 +184,8 @@ fn a_stall_after_a_pause_in_the_same_span_gets_its_culprit() {
 #[test]
 fn the_unsampled_end_of_a_stretch_does_not_report_it_again() {
     let mut bench = Bench::new(Kind::Fault, "page_fault", "");
-    (bench.span.estimated, bench.span.rests_on_samples) = (true, true);
+    bench.span.estimated = true;
+    bench.span.rests_on_samples = true;
     bench.span.stack = frames("clear_huge_page handle_mm_fault");
     bench.run(150, Event::Sample);
     bench.run(15, Event::Sleep);
@@ -281,7 +285,8 @@ fn a_flood_of_slow_spans_does_not_crowd_out_a_lockup() {
     let lockup = bench.run(20_000, Event::Sample).remove(0);
     bench.span.times = Times::default();
     for started_ns in 1..3 * MAX_TRACKS as u64 {
-        (bench.span.key.started_ns, bench.span.times) = (started_ns, Times::default());
+        bench.span.key.started_ns = started_ns;
+        bench.span.times = Times::default();
         bench.run(150, Event::Sample);
     }
     let abandoned = bench.assembler.abandon(&bench.host);
@@ -297,8 +302,9 @@ fn a_flood_of_slow_spans_does_not_crowd_out_a_lockup() {
 fn on_demand() -> Bench {
     let mut bench = Bench::syscall();
     bench.host.exits_hooked_ns = None;
-    (bench.span.estimated, bench.span.rests_on_samples, bench.span.needs_exit_hook) =
-        (true, true, true);
+    bench.span.estimated = true;
+    bench.span.rests_on_samples = true;
+    bench.span.needs_exit_hook = true;
     bench
 }
 

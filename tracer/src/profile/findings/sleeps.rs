@@ -25,11 +25,11 @@ pub fn between((letter, side): Lettered, (base_letter, base): Lettered) -> Vec<F
                 side.rate(|recording| recording.processes.get(process).map(count))
             })
         };
-        let ([preempted, preempted_before], [slept, slept_before]) =
-            (rates(in_kernel), rates(|tasks| tasks.sleeps));
+        let [preempted, preempted_before] = rates(in_kernel);
+        let [slept, slept_before] = rates(|tasks| tasks.sleeps);
         let [woken, woken_before] = rates(|tasks| tasks.wakeups);
-        let (fewer, more) =
-            (preempted_before.value - preempted.value, slept.value - slept_before.value);
+        let fewer = preempted_before.value - preempted.value;
+        let more = slept.value - slept_before.value;
         let traded = preempted_before.exceeds(&preempted, 3.0)
             && slept.exceeds(&slept_before, 1.0)
             && fewer >= base.per_second(before.switches()) / 5.0

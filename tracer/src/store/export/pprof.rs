@@ -118,7 +118,8 @@ impl Builder {
     }
 
     fn line(&mut self, function: &str, file: &str, line: u32) -> Line {
-        let (name, filename) = (self.string(function), self.string(file));
+        let name = self.string(function);
+        let filename = self.string(file);
         let function_id = *self.functions.entry((name, filename)).or_insert_with(|| {
             let id = self.profile.function.len() as u64 + 1;
             self.profile.function.push(Function { id, name, filename });

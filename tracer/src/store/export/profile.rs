@@ -46,7 +46,9 @@ pub fn subject(Incident { kind, name, task, .. }: &Incident) -> String {
 pub fn shares(incident: &Incident, sources: &mut Sources) -> Vec<Share> {
     let all_samples = u128::from(incident.samples()).max(1);
     let sampled_ns = u128::from(incident.judged_ns().saturating_sub(incident.unsampled_ns));
-    let (mut shares, mut samples_so_far, mut ns_so_far) = (Vec::new(), 0, 0);
+    let mut shares = Vec::new();
+    let mut samples_so_far = 0;
+    let mut ns_so_far = 0;
     for stack in &incident.stacks {
         let places = sources.stack(incident, stack);
         let mut frames: Vec<_> = stack
@@ -57,7 +59,8 @@ pub fn shares(incident: &Incident, sources: &mut Sources) -> Vec<Share> {
             .collect();
         // The leaf's place is that of one sample, and the others were all over the function.
         if let Some(leaf) = frames.first_mut() {
-            (leaf.line, leaf.inlined) = (0, Vec::new());
+            leaf.line = 0;
+            leaf.inlined = Vec::new();
         }
         samples_so_far += u128::from(stack.samples);
         let ns = (sampled_ns * samples_so_far / all_samples) as u64 - ns_so_far;

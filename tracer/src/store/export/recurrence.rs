@@ -54,7 +54,9 @@ impl Display for Recurrence {
             return out.write_str("once, as far back as the store goes");
         }
         let at_least = if is_partial { "at least " } else { "" };
-        let (first, last, longest) = (utc(first), utc(last), readable(longest_ns));
+        let first = utc(first);
+        let last = utc(last);
+        let longest = readable(longest_ns);
         write!(out, "{at_least}{count} times from {first} to {last}; the longest took {longest}")
     }
 }

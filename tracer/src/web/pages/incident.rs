@@ -90,7 +90,8 @@ impl<'a> IncidentPage<'a> {
         let parts = text::wall_parts(self.incident);
         let whole_ns: f64 = parts.iter().map(|(_, ns)| *ns as f64).sum();
         let place = |left: &mut f64, (name, ns): (&'static str, u64)| {
-            let (left_percent, width_percent) = (*left, ns as f64 / whole_ns * 100.0);
+            let left_percent = *left;
+            let width_percent = ns as f64 / whole_ns * 100.0;
             *left += width_percent;
             Some(Part { name, time: readable(ns), left_percent, width_percent })
         };

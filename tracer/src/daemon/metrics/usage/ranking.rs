@@ -43,7 +43,8 @@ impl Ranking {
         overflow: Usage,
     ) {
         let decay = 0.5f64.powf(now_ns.saturating_sub(self.updated_ns) as f64 / HALF_LIFE_NS);
-        (self.updated_ns, self.overflow) = (now_ns, overflow);
+        self.updated_ns = now_ns;
+        self.overflow = overflow;
         self.entries.retain(|_, entry| now_ns.saturating_sub(entry.active_ns) < EXPIRY_NS);
         self.entries.values_mut().for_each(|entry| entry.weight *= decay);
 

@@ -71,12 +71,9 @@ fn a_long_total_replaces_a_slow_stretch_and_a_lockup_replaces_that() {
     assert_eq!(total.other_culprits, ["first"]);
 
     bench.run(1, Event::Sleep);
-    let lockup = only(
-        bench.sample(20_000, "stuck root"),
-        State::Open,
-        Severity::Lockup,
-        Trigger::KernelTime,
-    );
+    bench.sample(19_000, "stuck root");
+    let lockup =
+        only(bench.sample(1000, "stuck root"), State::Open, Severity::Lockup, Trigger::KernelTime);
     assert_eq!((lockup.culprit_label(), &lockup.id), ("stuck", &total.id));
 }
 

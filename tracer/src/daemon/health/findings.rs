@@ -1,0 +1,190 @@
+//! The lines of `kspan check`: how each thing that kspan depends on stands.
+
+use caps::Capability;
+
+use super::Finding;
+use crate::bpf::{HookOff, Probes};
+use crate::kernel::preemption::{Preemption, UNKNOWN};
+use crate::kernel::{self, cpus, machine, privileges};
+use crate::policy::Policy;
+use crate::symbols::user;
+use crate::text::units::readable;
+
+/// What kspan was able to read when it started, before its threads gave up their capabilities.
+pub struct Access {
+    kernel_stacks: Finding,
+    user_stacks: Finding,
+    nohz_full_cpus: usize,
+    has_hyper_v_interrupts: bool,
+}
+
+impl Access {
+    /// `hidden_symbols` is the cause and the fix, if the kernel hides its symbols.
+    pub fn probe(hidden_symbols: Option<String>, knows_fault_entry: bool) -> Self {
+        Self {
+            kernel_stacks: kernel_stacks(hidden_symbols, knows_fault_entry),
+            user_stacks: user_stacks(),
+            nohz_full_cpus: cpus::list("nohz_full").unwrap_or_default().len(),
+            has_hyper_v_interrupts: machine::has_hyper_v_interrupts(),
+        }
+    }
+}
+
+fn kernel_stacks(hidden_symbols: Option<String>, knows_fault_entry: bool) -> Finding {
+    const SUBJECT: &str = "kernel stacks";
+    match hidden_symbols {
+        Some(reason) => Finding::degraded(
+            SUBJECT,
+            format!("stacks have no names, and rules cannot match functions: {reason}"),
+        ),
+        None if knows_fault_entry => Finding::ok(SUBJECT, "symbols are readable"),
+        None => Finding::degraded(
+            SUBJECT,
+            "the page-fault entry is not among the symbols, so preemptions in faults count as \
+             unknown; report this kernel",
+        ),
+    }
+}
+
+fn user_stacks() -> Finding {
+    const SUBJECT: &str = "user stacks";
+    if !kernel::in_host_pid_namespace() {
+        return Finding::degraded(
+            SUBJECT,
+            "they have no names, and pids are the host's, since kspan is in a pid namespace; run \
+             it in the host's",
+        );
+    }
+    let missing = user::CAPABILITIES.iter().filter(|&&capability| !privileges::has(capability));
+    let missing: Vec<_> = missing.map(Capability::to_string).collect();
+    if missing.is_empty() {
+        return Finding::ok(SUBJECT, "symbols are readable");
+    }
+    let missing = missing.join(" and ");
+    Finding::degraded(
+        SUBJECT,
+        format!("those of other users' processes may have no names; give kspan {missing}"),
+    )
+}
+
+pub fn findings(
+    probes: &Probes,
+    access: &Access,
+    preemption: &Preemption,
+    policy: &Policy,
+) -> Vec<Finding> {
+    let kernel = format!("{} on {}, with BTF", kernel::release(), std::env::consts::ARCH);
+    let mut findings = vec![Finding::ok("kernel", kernel), preemption_model(preemption)];
+    findings.extend(hooks(probes));
+    findings.extend(syscalls(probes));
+    findings.push(sampler(access, policy));
+    findings.push(access.kernel_stacks.clone());
+    findings.push(access.user_stacks.clone());
+    findings.extend(oddities(probes, access, policy));
+    findings
+}
+
+fn preemption_model(preemption: &Preemption) -> Finding {
+    let Preemption { model, source, hz, hrtick } = preemption;
+    if model == UNKNOWN {
+        let fix = "the model cannot be read; mount debugfs, or give kspan CAP_SYSLOG";
+        return Finding::degraded("preemption", fix);
+    }
+    Finding::ok("preemption", format!("{model} (from {source}), HZ {hz}, HRTICK {hrtick}"))
+}
+
+/// The families that are attached, and then a line for each that is not.
+fn hooks(probes: &Probes) -> Vec<Finding> {
+    let mut attached = Vec::new();
+    let mut findings = Vec::new();
+    for (hook, outcome) in probes.hooks() {
+        match outcome {
+            Ok(()) => attached.push(hook.label()),
+            Err(reason) => findings.push(Finding {
+                subject: format!("hook {}", hook.label()),
+                degraded: !matches!(reason, HookOff::Unavailable(_)),
+                detail: format!("{}: {reason}", hook.consequence()),
+            }),
+        }
+    }
+    findings.insert(0, Finding::ok("hooks", attached.join(", ")));
+    findings
+}
+
+fn syscalls(probes: &Probes) -> Vec<Finding> {
+    const SUBJECT: &str = "syscalls";
+    let mut findings = vec![match probes.classic_hooks() {
+        Ok(true) => Finding::ok(
+            SUBJECT,
+            "classic tracepoints, since this kernel can drop the events of BTF ones",
+        ),
+        Ok(false) => Finding::ok(SUBJECT, "BTF tracepoints"),
+        Err(reason) => Finding::degraded(
+            SUBJECT,
+            format!(
+                "events are lost under overload without classic tracepoints: {reason}; mount \
+                 tracefs at /sys/kernel/tracing"
+            ),
+        ),
+    }];
+    if probes.features.syscalls_on_demand {
+        let detail = "syscalls are found by samples, and hooked only to confirm one";
+        findings.push(Finding::ok("on demand", detail));
+    }
+    findings
+}
+
+fn sampler(access: &Access, policy: &Policy) -> Finding {
+    let unsampled = access.nohz_full_cpus;
+    if unsampled == 0 || policy.sample_nohz_full {
+        let period = readable(policy.resolution().period_ns);
+        return Finding::ok("sampler", format!("every {period}"));
+    }
+    Finding::degraded(
+        "sampler",
+        format!(
+            "{unsampled} nohz_full CPUs have no stacks, live reports or lockups; set \
+             sample_nohz_full to interrupt them too"
+        ),
+    )
+}
+
+/// What is worth a line only on the few machines to which it applies.
+fn oddities(probes: &Probes, access: &Access, policy: &Policy) -> Vec<Finding> {
+    let features = &probes.kernel_features;
+    let mut findings = Vec::new();
+    if features.layout.can_read_memory == 0 {
+        findings.push(Finding::degraded(
+            "lockdown",
+            "kernel memory cannot be read, so incidents have no cgroup; boot with \
+             lockdown=integrity instead of confidentiality",
+        ));
+    }
+    if access.has_hyper_v_interrupts {
+        findings.push(Finding::degraded(
+            "interrupts",
+            "Hyper-V's timer and VMBus interrupts have no tracepoints, so their time is charged to \
+             the spans they interrupt, and a long one is reported as no_ticks; no setting changes \
+             that",
+        ));
+    }
+    if let Some(controller) = features.cgroup_controller {
+        let detail = format!("version 1 alone, so paths are those of the {controller} controller");
+        findings.push(Finding::ok("cgroups", detail));
+    }
+    if policy.filter.names_cgroups() && !features.knows_cgroups() {
+        findings.push(Finding::degraded(
+            "cgroup filter",
+            "cgroups cannot be read, so the filter is ignored and every cgroup is reported; filter \
+             by comm or pid instead",
+        ));
+    }
+    if features.layout.task_cfs_rq == 0 {
+        findings.push(Finding::degraded(
+            "run queues",
+            "steal time and starving tasks cannot be seen; use a kernel with \
+             CONFIG_FAIR_GROUP_SCHED",
+        ));
+    }
+    findings
+}
