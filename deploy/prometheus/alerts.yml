@@ -132,6 +132,17 @@ groups:
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
           runbook: /usr/share/doc/kspan/runbook.md#kspanblind
 
+      - alert: KspanUnableToLook
+        expr: increase(kspan_blind_seconds_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "kspan could not see long syscalls on {{ $labels.instance }}"
+          description: It had neither a hook nor samples to show them, so a stall may have gone unreported.
+          action: Read `journalctl -u kspan -p warning` on the host, which gives the cause and the fix.
+          incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
+          runbook: /usr/share/doc/kspan/runbook.md#kspanunabletolook
+
       - alert: KspanStuck
         expr: kspan_thread_stuck == 1
         for: 2m

@@ -38,6 +38,19 @@ pub fn variable(name: &str) -> String {
         .unwrap_or_else(|_| panic!("{name} is not set; run the tests with `cargo xtask test`"))
 }
 
+/// Whether this run of the tests has made the light mode kspan's default.
+pub fn is_light() -> bool {
+    variable("KSPAN_DEFAULT_MODE") == "light"
+}
+
+/// Whether the guest has PREEMPT_RT. There a softirq is a thread's work, and can be preempted.
+pub fn is_rt() -> bool {
+    variable("KSPAN_GUEST_KERNEL").ends_with("-rt")
+}
+
+/// The sampler's period at the default limit and above.
+pub const SAMPLE_PERIOD_NS: f64 = 21.4e6;
+
 /// The binary under test, with arguments.
 pub fn kspan(arguments: &[&str]) -> Command {
     let mut command = Command::new(variable("KSPAN_BIN"));

@@ -3,8 +3,11 @@
 use crate::span::Phase;
 use crate::{
     Class, Event, Hardirq, InterruptLoad, Kind, Loss, Origin, Resched, Sample, SamplerClock, Span,
-    Stats, WATCHES, Watch, element,
+    Stats, Turn, WATCHES, Watch, element,
 };
+
+/// The number of softirq vectors.
+pub const SOFTIRQS: usize = 10;
 
 /// What the arithmetic needs from the kernel.
 pub trait Machine {
@@ -48,6 +51,10 @@ pub struct Cpu {
     pub hardirq: Hardirq,
     pub load: InterruptLoad,
     pub resched: Resched,
+    /// The running task's turn, if wake-ups have no hook. Otherwise that is kept with the task.
+    pub turn: Turn,
+    /// How often each softirq had run, at the last sample that found one.
+    pub softirq_counts: [u32; SOFTIRQS],
     pub stats: Stats,
     pub(crate) watches: [Watch; WATCHES],
     /// Room for code that runs with interrupts off, which alone may use it.
@@ -203,7 +210,7 @@ impl Cpu {
     /// Starts a work item. One that runs inside a softirq is part of that softirq.
     #[inline(always)]
     pub fn enter_work(&mut self, machine: &impl Machine, function: u64) {
-        if self.task.softirq.is_closed() {
+        if !self.task.softirq.is_between_hooks() {
             let now_ns = machine.now_ns();
             let (Task { base, .. }, mut accounts) = self.split();
             if base.is_open() && base.origin.kind == Kind::Kthread {
@@ -217,7 +224,7 @@ impl Cpu {
     /// Ends a work item, which is progress for its kworker.
     #[inline(always)]
     pub fn exit_work(&mut self, machine: &impl Machine) {
-        if self.task.softirq.is_closed() {
+        if !self.task.softirq.is_between_hooks() {
             let now_ns = machine.now_ns();
             let (Task { base, .. }, mut accounts) = self.split();
             if base.is_open() && base.origin.kind == Kind::Work {

@@ -2,7 +2,7 @@
 
 use crate::codegen::barrier;
 use crate::cpu::Accounts;
-use crate::{Class, Cpu, Event, Kind, Machine, Origin, Span, Task};
+use crate::{Class, Cpu, Event, Kind, Machine, Origin, Serial, Span, Task};
 
 /// When a CPU was last sampled. All zeroes is a CPU with no sampler, all of whose time is unsampled.
 #[repr(C)]
@@ -72,6 +72,15 @@ impl SamplerClock {
     }
 }
 
+/// The softirq that a sample has found, where softirqs have no hooks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SoftirqSample {
+    /// [`Serial::NONE`] if it has found none.
+    pub serial: Serial,
+    /// The vector that has run most often of late, which need not be the one that is running.
+    pub busiest_vector: u64,
+}
+
 /// What a sample found, read from the task and its registers and owing nothing to the hooks.
 ///
 /// It has no `Option`, since the verifier refuses a copy of the undefined part of a `None`.
@@ -81,6 +90,9 @@ pub struct Sample {
     pub in_span: bool,
     /// The base span that the task is in.
     pub base: Origin,
+    /// The serial of that span, if it is `proven`.
+    pub serial: Serial,
+    pub softirq: SoftirqSample,
     /// The syscall through which a user task entered the kernel, even if it is now returning.
     pub syscall: u64,
     pub class: Class,
@@ -107,6 +119,25 @@ impl Sample {
             _ => found.kind == span.kind && found.name == span.name && found.detail == span.detail,
         }
     }
+
+    /// Whether the entry that `span` belongs to is still the one that is running.
+    ///
+    /// An entry gets its id from a timer of its own, so it may have had none at its first sample.
+    /// With `may_adopt` it takes the id that it has at the next. It can so be given up to one
+    /// period that belonged to an identical call before it.
+    #[inline(always)]
+    fn continues(&self, span: &Span, may_adopt: bool) -> bool {
+        let adopts = may_adopt && span.serial == Serial::NONE && self.serial != Serial::NONE;
+        !span.origin.proven || adopts || self.serial.continues(span.serial)
+    }
+}
+
+/// Time through which the sampler was kept from the running task; see `Cpu::blind_ns`.
+#[derive(Clone, Copy)]
+struct Hidden {
+    length_ns: u64,
+    until_ns: u64,
+    steal_ns: u64,
 }
 
 impl Accounts<'_> {
@@ -129,7 +160,7 @@ impl Accounts<'_> {
             0
         };
         // Samples alone cannot tell one entry from many alike, so the daemon has the last word.
-        if !span.needs_exit_hook() && span.origin.kind != Kind::Fault {
+        if !span.rests_on_registers() {
             self.note_length(span.origin.kind, span.times.current.kernel_ns);
         }
         if span.times.total.kernel_ns >= machine.threshold_ns() {
@@ -138,6 +169,30 @@ impl Accounts<'_> {
             span.under_interrupt = sample.under_interrupt;
             machine.emit(Event::Sample, span, self.stats);
             span.under_interrupt = false;
+        }
+    }
+
+    /// Opens a span at the first sample that finds it. `hidden` is the time before that through
+    /// which the span has kept the sampler away, if it has.
+    #[inline(always)]
+    fn open_sampled(
+        &mut self,
+        machine: &impl Machine,
+        span: &mut Span,
+        origin: Origin,
+        hidden: Hidden,
+        sample: &Sample,
+    ) {
+        let is_hidden = hidden.length_ns != 0;
+        let started_ns =
+            if is_hidden { hidden.until_ns - hidden.length_ns } else { self.sampler.last_ns };
+        span.open(Origin { estimated: true, ..origin }, machine.cpu(), started_ns);
+        span.serial =
+            if origin.kind == Kind::Softirq { sample.softirq.serial } else { sample.serial };
+        if is_hidden {
+            span.run_unsampled_until(hidden.until_ns);
+            span.deduct_steal(hidden.steal_ns, self.sampler.period_ns);
+            self.confirm(machine, span, sample);
         }
     }
 }
@@ -187,12 +242,19 @@ impl Cpu {
             if self.hardirq.entered_ns == 0 { now_ns } else { self.hardirq.entered_ns };
         self.class = self.scratch_sample.class;
         let blind_ns = self.blind_ns(ran_until_ns);
-        self.sampler.interrupts_ns = self.stats.interrupts_ns();
-        let Self { task: Task { base, softirq }, sampler, longest_ns, stats, .. } = self;
+        let interrupts_ns = self.stats.interrupts_ns();
+        let interrupted_ns = interrupts_ns.wrapping_sub(self.sampler.interrupts_ns);
+        self.sampler.interrupts_ns = interrupts_ns;
+        let Self { task: Task { base, softirq }, sampler, longest_ns, stats, load, .. } = self;
         let mut accounts = Accounts { sampler, longest_ns, stats };
         let sample = &self.scratch_sample;
+        let finds_softirq = sample.softirq.serial != Serial::NONE;
 
         let steal_ns = accounts.sampler.take_steal(machine.steal_ns());
+        if finds_softirq && blind_ns != 0 && base.is_open() {
+            // The softirq is dated back, so the same time must not go to what it interrupted.
+            base.covered = true;
+        }
         for span in [&mut *base, &mut *softirq] {
             if span.is_open() {
                 span.run_until(ran_until_ns, accounts.sampler);
@@ -203,9 +265,17 @@ impl Cpu {
         }
         accounts.note_sample(now_ns);
         accounts.sampler.period_ns = period_ns;
+        let mut hidden = Hidden { length_ns: blind_ns, until_ns: ran_until_ns, steal_ns };
 
         if softirq.is_open() {
-            if sample.maybe_softirq {
+            let goes_on = match softirq.origin.proven {
+                true => sample.softirq.serial.continues(softirq.serial),
+                false => sample.maybe_softirq,
+            };
+            if goes_on {
+                if base.is_open() {
+                    base.covered = true;
+                }
                 accounts.confirm(machine, softirq, sample);
                 return;
             }
@@ -214,13 +284,34 @@ impl Cpu {
         if !softirq.is_closed() {
             return;
         }
+        if finds_softirq {
+            let vector = sample.softirq.busiest_vector;
+            // Without hooks, each sample in a new softirq stands for a period of short ones. Over
+            // many samples, that gives them their true share of the CPU.
+            let share_ns = period_ns.saturating_sub(interrupted_ns);
+            if sample.class == Class::Ksoftirqd {
+                accounts.discard_leftover(machine, base);
+            } else {
+                load.softirq.add(vector, 0, share_ns);
+            }
+            if base.is_open() {
+                base.covered = false;
+                base.deduct_interruption(share_ns);
+            }
+            let origin = Origin { proven: true, ..Origin::new(Kind::Softirq, vector) };
+            accounts.open_sampled(machine, softirq, origin, hidden, sample);
+            return;
+        }
         if base.is_open() {
             base.covered = false;
-            if !sample.confirms(&base.origin) {
+            // With a very small limit, one period is too large a part of it to take on trust.
+            let may_adopt = period_ns <= machine.threshold_ns();
+            if !sample.confirms(&base.origin) || !sample.continues(base, may_adopt) {
                 accounts.discard_leftover(machine, base);
             } else if base.origin.vcpu && (base.ran_guest || sample.in_guest) {
                 accounts.discard(machine, base);
             } else {
+                base.serial = sample.serial;
                 accounts.confirm(machine, base, sample);
             }
         }
@@ -229,15 +320,10 @@ impl Cpu {
             // A path that kept interrupts off is first seen where it turns them back on. Only a
             // syscall or a fault is dated back. After a pause of the virtual machine, a task on its
             // way to user mode, a kernel thread or a vCPU would be blamed for the whole pause.
-            let was_hidden =
-                blind_ns != 0 && matches!(origin.kind, Kind::Syscall | Kind::Fault) && !origin.vcpu;
-            let started_ns = if was_hidden { ran_until_ns - blind_ns } else { now_ns };
-            base.open(Origin { estimated: true, ..origin }, machine.cpu(), started_ns);
-            if was_hidden {
-                base.run_unsampled_until(ran_until_ns);
-                base.deduct_steal(steal_ns, period_ns);
-                accounts.confirm(machine, base, sample);
+            if !matches!(origin.kind, Kind::Syscall | Kind::Fault) || origin.vcpu {
+                hidden.length_ns = 0;
             }
+            accounts.open_sampled(machine, base, origin, hidden, sample);
         }
     }
 }

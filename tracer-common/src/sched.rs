@@ -3,7 +3,8 @@
 use crate::cpu::Accounts;
 use crate::span::Phase;
 use crate::{
-    After, Class, Cpu, Event, Kind, Loss, Machine, Origin, Request, Span, Task, copy_words, element,
+    After, Class, Cpu, Event, Kind, Loss, Machine, Origin, Request, Serial, Span, Task, Turn,
+    copy_words, element,
 };
 
 /// How a task leaves its CPU.
@@ -47,16 +48,10 @@ enum Whereabouts {
 #[derive(Clone, Copy, Debug)]
 pub struct Saved {
     whereabouts: Whereabouts,
-    /// Whether `faults` has been read.
-    pub faults_known: bool,
-    /// Whether `last_wait_ns` is still to be counted under the task's name.
-    pub wait_pending: bool,
     /// Whether the task descends from the command of `--command-only`.
     pub is_of_command: bool,
     runnable_ns: u64,
-    pub last_wait_ns: u64,
-    /// The task's page faults that have been counted under its name.
-    pub faults: u64,
+    pub turn: Turn,
     task: Task,
 }
 
@@ -65,6 +60,16 @@ impl Saved {
     #[inline(always)]
     pub fn runnable_ns(&self) -> u64 {
         self.runnable_ns
+    }
+
+    /// What has put the task on a run queue, if it is known to be on one.
+    #[inline(always)]
+    fn after(&self) -> Option<After> {
+        match self.whereabouts {
+            Whereabouts::Woken => Some(After::Wakeup),
+            Whereabouts::Preempted => Some(After::Preemption),
+            _ => None,
+        }
     }
 
     /// The wake-up event also fires for a task that is queued or running, which changes nothing.
@@ -76,6 +81,15 @@ impl Saved {
         ) {
             self.whereabouts = Whereabouts::Woken;
             self.runnable_ns = machine.now_ns();
+        }
+    }
+
+    /// Makes up for the wake-up hook, where the kernel's own accounts say when the task woke.
+    #[inline(always)]
+    pub fn woke_at(&mut self, woken_ns: u64) {
+        if self.whereabouts == Whereabouts::Asleep {
+            self.whereabouts = Whereabouts::Woken;
+            self.runnable_ns = woken_ns.max(self.runnable_ns);
         }
     }
 }
@@ -118,6 +132,13 @@ fn transfer(from: &mut Span, to: &mut Span) {
     }
 }
 
+/// Whether an open span is over when its task leaves the CPU in this way.
+#[inline(always)]
+fn ends_with(span: &Span, departure: Departure) -> bool {
+    departure == Departure::Dead
+        || (departure == Departure::Asleep && span.origin.kind == Kind::Kthread && !span.covered)
+}
+
 impl Accounts<'_> {
     #[inline(always)]
     fn depart(
@@ -131,9 +152,7 @@ impl Accounts<'_> {
             return;
         }
         let asleep = departure == Departure::Asleep;
-        if departure == Departure::Dead
-            || (asleep && span.origin.kind == Kind::Kthread && !span.covered)
-        {
+        if ends_with(span, departure) {
             self.finish(machine, span, span.origin.kind, now_ns);
             return;
         }
@@ -151,6 +170,38 @@ impl Accounts<'_> {
 }
 
 impl Cpu {
+    /// Closes the spans that samples have found and that have ended since, before their task leaves
+    /// the CPU. A serial that belongs to the CPU would be of no use once another task has run.
+    #[inline(always)]
+    pub fn close_ended_spans(
+        &mut self,
+        machine: &impl Machine,
+        now_ns: u64,
+        base_serial: impl FnOnce() -> Serial,
+        softirq_serial: impl FnOnce() -> Serial,
+    ) {
+        let (Task { base, softirq }, mut accounts) = self.split();
+        if softirq.is_open() && softirq.origin.proven && !softirq_serial().continues(softirq.serial)
+        {
+            accounts.discard(machine, softirq);
+            if base.is_open() {
+                base.run_until(now_ns, accounts.sampler);
+                base.covered = false;
+            }
+        }
+        if base.is_open() && base.origin.proven && !base_serial().continues(base.serial) {
+            accounts.discard(machine, base);
+        }
+    }
+
+    /// Whether the running task will still have a span when it has left the CPU in this way.
+    #[inline(always)]
+    pub fn keeps_spans(&self, departure: Departure) -> bool {
+        let Task { base, softirq } = &self.task;
+        let base_ends = base.is_closed() || (base.is_open() && ends_with(base, departure));
+        departure != Departure::Dead && !(base_ends && softirq.is_closed())
+    }
+
     /// The first half of a switch. `saved` is `None` for the idle task, and when there is no
     /// room for the task's state.
     #[inline(always)]
@@ -198,36 +249,52 @@ impl Cpu {
         saved: Option<&mut Saved>,
         now_ns: u64,
     ) -> Option<Waited> {
+        let mut after = None;
+        let mut wait_ns = 0;
+        if let Some(saved) = saved {
+            after = saved.after();
+            wait_ns = self.restore(saved, now_ns);
+            saved.turn.set_wait(wait_ns, after.is_some());
+        }
+        self.begin_turn(machine, class, after == Some(After::Wakeup), now_ns);
+        let waited = Waited { after: after?, wait_ns };
+        self.count_wait(waited);
+        Some(waited)
+    }
+
+    /// Takes back the spans of a task, and returns how long it has waited for the CPU.
+    #[inline(always)]
+    pub fn restore(&mut self, saved: &mut Saved, now_ns: u64) -> u64 {
+        let Task { base, softirq } = &mut self.task;
+        let runnable_ns =
+            if saved.after().is_some() { saved.runnable_ns.min(now_ns) } else { now_ns };
+        saved.whereabouts = Whereabouts::Running;
+        transfer(&mut saved.task.base, base);
+        transfer(&mut saved.task.softirq, softirq);
+        base.regain_cpu(runnable_ns, now_ns);
+        softirq.regain_cpu(runnable_ns, now_ns);
+        now_ns - runnable_ns
+    }
+
+    /// A thread that never enters user mode is in a span for as long as it is awake.
+    #[inline(always)]
+    pub fn begin_turn(&mut self, machine: &impl Machine, class: Class, woke: bool, now_ns: u64) {
         self.class = class;
         let Task { base, softirq } = &mut self.task;
-        let mut after = None;
-        let mut runnable_ns = now_ns;
-        if let Some(saved) = saved {
-            after = match saved.whereabouts {
-                Whereabouts::Woken => Some(After::Wakeup),
-                Whereabouts::Preempted => Some(After::Preemption),
-                _ => None,
-            };
-            if after.is_some() {
-                runnable_ns = saved.runnable_ns.min(now_ns);
-            }
-            saved.whereabouts = Whereabouts::Running;
-            saved.wait_pending = after.is_some();
-            saved.last_wait_ns = now_ns - runnable_ns;
-            transfer(&mut saved.task.base, base);
-            transfer(&mut saved.task.softirq, softirq);
-            base.regain_cpu(runnable_ns, now_ns);
-            softirq.regain_cpu(runnable_ns, now_ns);
-        }
         if class != Class::User && base.is_closed() && softirq.is_closed() {
-            let origin =
-                Origin { estimated: after != Some(After::Wakeup), ..Origin::new(Kind::Kthread, 0) };
+            let origin = Origin { estimated: !woke, ..Origin::new(Kind::Kthread, 0) };
             base.open(origin, machine.cpu(), now_ns);
         }
-        let waited = Waited { after: after?, wait_ns: now_ns - runnable_ns };
-        element(element(&mut self.stats.runqueue, class as usize)?, waited.after as usize)?
-            .observe(waited.wait_ns);
-        Some(waited)
+    }
+
+    /// Counts the wait of the task whose turn has just begun.
+    #[inline(always)]
+    pub fn count_wait(&mut self, waited: Waited) {
+        if let Some(of_class) = element(&mut self.stats.runqueue, self.class as usize)
+            && let Some(histogram) = element(of_class, waited.after as usize)
+        {
+            histogram.observe(waited.wait_ns);
+        }
     }
 
     /// Whether the slot still holds the spans of a task that left with no switch event.
@@ -242,6 +309,7 @@ impl Cpu {
     pub fn evict(&mut self, machine: &impl Machine) -> u64 {
         self.owner = machine.task();
         self.stats.lose(Loss::MissedSwitch);
+        self.turn.knows_faults = false;
         self.switched_ns =
             self.switched_ns.max(self.sampler.last_ns).max(self.task.base.settled_ns);
         let (Task { base, softirq }, mut accounts) = self.split();

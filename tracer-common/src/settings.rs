@@ -62,6 +62,20 @@ pub struct Layout {
     pub node_parent: u32,
     pub node_name: u32,
     pub node_id: u32,
+    pub rq_clock: u32,
+    pub task_run_delay: u32,
+    pub task_last_queued: u32,
+    /// The id that a perf event gives to each entry into the kernel.
+    pub task_entry_id: u32,
+    /// The random state from which each syscall takes the offset of its stack, if the task has it.
+    pub task_kstack_offset: u32,
+
+    // Each of these is the distance from a CPU's run queue to another of its per-CPU variables, as
+    // a signed number, or 0 where the kernel lacks the variable.
+    /// The same random state, if the CPU has it.
+    pub cpu_kstack_offset: u32,
+    pub cpu_preempt_count: u32,
+    pub cpu_softirq_counts: u32,
 
     /// With `--command-only`, kspan's pid and the pid namespace that it is from. Otherwise 0.
     pub own_pid: u32,
@@ -82,6 +96,10 @@ pub struct Layout {
     pub entry_below_regs: u32,
     /// Whether cgroups come from a hierarchy of version 1.
     pub cgroup_v1: u32,
+    /// Whether softirqs have no hooks, so that samples must find them.
+    pub samples_softirqs: u32,
+    /// Whether wake-ups have no hook, so that waits come from the kernel's `sched_info`.
+    pub uses_sched_info: u32,
     /// Whether to count scheduler usage by process name.
     pub by_comm: u32,
     /// Whether to count scheduler usage by cgroup.
@@ -121,5 +139,7 @@ pub struct Settings {
     pub guest_entries_seen: u64,
     /// The lowest thread flag seen in a reschedule request, which is the urgent one.
     pub urgent_bit: u64,
+    /// Nonzero once the random state of the stack offset has been seen to change with each syscall.
+    pub kstack_offset_moves: u64,
     pub watch_limit_ns: [u64; crate::WATCHES],
 }

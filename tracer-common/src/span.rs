@@ -1,7 +1,7 @@
 //! One stay in the kernel, and where its wall time went.
 
 use crate::codegen::{barrier, clear_words, store};
-use crate::{Kind, SamplerClock};
+use crate::{Kind, SamplerClock, Serial};
 
 /// The name of a `return` span in which a signal kills the task.
 pub const NAME_SIGNAL: u64 = u64::MAX;
@@ -45,6 +45,7 @@ pub struct Stretch {
 
 impl Stretch {
     /// The time that samples vouch for.
+    #[inline(always)]
     pub fn confirmed_ns(&self) -> u64 {
         self.kernel_ns.saturating_sub(self.unsampled_ns)
     }
@@ -113,12 +114,20 @@ pub struct Origin {
     pub estimated: bool,
     /// The syscall is `KVM_RUN`.
     pub vcpu: bool,
+    /// The span is estimated, and has a [`Serial`] that tells it from the next one.
+    pub proven: bool,
 }
 
 impl Origin {
     #[inline(always)]
     pub const fn new(kind: Kind, name: u64) -> Self {
-        Self { name, detail: 0, kind, estimated: false, vcpu: false }
+        Self { name, detail: 0, kind, estimated: false, vcpu: false, proven: false }
+    }
+
+    /// Whether the task entered the kernel through a syscall.
+    #[inline(always)]
+    pub fn follows_syscall(&self) -> bool {
+        self.kind == Kind::Syscall || (self.kind == Kind::Return && self.name != NAME_INTERRUPT)
     }
 }
 
@@ -146,6 +155,8 @@ pub struct Span {
     /// The moment up to which `times` accounts.
     pub settled_ns: u64,
     resumed_ns: u64,
+    /// It holds only if the span is `proven`. It can be a secret of the kernel, so no record has it.
+    pub serial: Serial,
     pub origin: Origin,
     pub times: Times,
 }
@@ -196,6 +207,7 @@ impl Span {
         self.origin.kind = origin.kind;
         self.origin.estimated = origin.estimated;
         self.origin.vcpu = origin.vcpu;
+        self.origin.proven = origin.proven;
         self.mark(Phase::Open);
     }
 
@@ -276,6 +288,17 @@ impl Span {
         times.stolen_ns += stolen_ns;
     }
 
+    /// Takes time that samples ascribe to softirqs out of the current stretch.
+    #[inline(always)]
+    pub(crate) fn deduct_interruption(&mut self, softirq_ns: u64) {
+        let times = &mut self.times;
+        let moved_ns = softirq_ns.min(times.current.confirmed_ns());
+        times.current.kernel_ns -= moved_ns;
+        times.total.kernel_ns -= moved_ns;
+        times.unpreempted_ns = times.unpreempted_ns.saturating_sub(moved_ns);
+        times.interrupted_ns += moved_ns;
+    }
+
     /// The task leaves the CPU. Only sleep ends the stretch.
     #[inline(always)]
     pub(crate) fn leave_cpu(&mut self, asleep: bool) {
@@ -312,9 +335,20 @@ impl Span {
     /// Whether only the syscall exit hook can tell this span from a run of identical short ones.
     #[inline(always)]
     pub fn needs_exit_hook(&self) -> bool {
-        self.origin.estimated
-            && !self.origin.vcpu
-            && matches!(self.origin.kind, Kind::Syscall | Kind::Return)
+        self.rests_on_registers() && self.origin.follows_syscall()
+    }
+
+    /// Whether nothing but identical user registers says that its samples are of one entry.
+    #[inline(always)]
+    pub fn rests_on_registers(&self) -> bool {
+        let Origin { estimated, vcpu, proven, kind, .. } = self.origin;
+        estimated && !vcpu && !proven && matches!(kind, Kind::Syscall | Kind::Fault | Kind::Return)
+    }
+
+    /// Whether a hook has opened this span, and no hook has closed it yet.
+    #[inline(always)]
+    pub fn is_between_hooks(&self) -> bool {
+        if self.is_open() { !self.origin.estimated } else { !self.is_closed() }
     }
 
     /// Whether the times hold only at samples: between two, the task may be in user or guest code.

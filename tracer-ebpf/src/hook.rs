@@ -40,8 +40,21 @@ pub fn on_this_task(context: &impl EbpfContext, body: impl FnOnce(&mut Cpu, &Ker
     });
 }
 
-/// What a classic tracepoint program returns so that other users of the event still get it.
-pub const PASS_ON: u32 = 1;
+/// Defines a program for a classic tracepoint. Aya's own attribute makes a program return 0, which
+/// tells the kernel to keep the event from everyone else who uses it through perf.
+macro_rules! classic_program {
+    ($name:ident, |$context:ident| $body:block) => {
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = "tracepoint")]
+        fn $name(context: *mut core::ffi::c_void) -> u32 {
+            const PASS_ON: u32 = 1;
+            let $context = aya_ebpf::programs::TracePointContext::new(context);
+            $body
+            PASS_ON
+        }
+    };
+}
+pub(crate) use classic_program;
 
 impl Machine for Kernel {
     #[inline(always)]

@@ -25,6 +25,8 @@ mod resched;
 mod sampler;
 mod saved;
 mod sched;
+mod sched_info;
+mod serial;
 mod signal;
 mod softirq;
 mod syscall;

@@ -7,7 +7,7 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::bpf_get_stack;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::RingBuf;
-use tracer_common::{Event, Loss, Record, Span, Stats, copy_words};
+use tracer_common::{Event, Loss, Record, Serial, Span, Stats, copy_words};
 
 use crate::task::Task;
 use crate::{cgroup, command, maps};
@@ -91,6 +91,7 @@ pub fn emit_with(
     let task = Task::current();
     let ids = bpf_get_current_pid_tgid();
     describe(&mut record.span);
+    record.span.serial = Serial::NONE;
     record.event = event;
     record.compat = task.is_in_compat_call();
     record.cpu = maps::cpu_number();

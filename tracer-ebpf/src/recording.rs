@@ -104,9 +104,7 @@ pub fn end_turn(
     preempted: Option<Context>,
 ) {
     let task = Task::current();
-    let faults = saved
-        .filter(|saved| saved.faults_known)
-        .map_or(0, |saved| task.faults().saturating_sub(saved.faults));
+    let faults = saved.map_or(0, |saved| saved.turn.new_faults(task.faults()));
     let mut key = key(Topic::Turn, preempted.map_or(0, |at| at as u64), reason as u32);
     key.class = task.class() as u16;
     key.name = name_of(task);

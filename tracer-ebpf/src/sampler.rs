@@ -7,11 +7,12 @@ use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::warn;
 use tracer_common::{
-    Class, Cpu, Kind, Loss, NAME_EXIT_GROUP, NAME_INTERRUPT, NAME_SIGNAL, Origin, Sample,
+    Class, Cpu, Kind, Loss, NAME_EXIT_GROUP, NAME_INTERRUPT, NAME_SIGNAL, Origin, Sample, Serial,
 };
 
 use crate::hook::{Kernel, on_this_task};
 use crate::memory::{layout, read_word};
+use crate::serial;
 use crate::task::Task;
 
 /// Whether the timer interrupted kernel code, which alone has a kernel stack; else an errno.
@@ -60,6 +61,7 @@ fn user_origin(context: &impl EbpfContext, cpu: &mut Cpu, kernel: &Kernel, task:
         }
     };
     origin.detail ^= registers.digest();
+    origin.proven = serial::can_prove(&origin, task, kernel.settings);
     origin
 }
 
@@ -74,6 +76,8 @@ fn read_sample(
     let mut sample = Sample {
         in_span: false,
         base: Origin::new(Kind::Kthread, 0),
+        serial: Serial::NONE,
+        softirq: serial::sample_softirq(cpu),
         syscall: Sample::NO_SYSCALL,
         class: task.class(),
         knows_work: false,
@@ -88,7 +92,8 @@ fn read_sample(
     if sample.class != Class::User {
         let work = task.work_function();
         sample.knows_work = work.is_some();
-        sample.in_span = true;
+        // ksoftirqd does nothing but run softirqs, and each of those is a span of its own.
+        sample.in_span = sample.class != Class::Ksoftirqd || layout!(samples_softirqs) == 0;
         if let Some(function @ 1..) = work {
             sample.base = Origin::new(Kind::Work, function);
         }
@@ -98,6 +103,7 @@ fn read_sample(
         sample.syscall = task.user_registers().syscall().unwrap_or(Sample::NO_SYSCALL);
         sample.in_span = true;
         sample.base = origin;
+        sample.serial = serial::of_entry(task);
     }
     sample
 }

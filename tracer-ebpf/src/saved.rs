@@ -24,6 +24,14 @@ static PREEMPTED: HashMap<u64, Saved> = HashMap::with_max_entries(1024, 0);
 // SAFETY: all zeroes is a task that has not been seen yet.
 static UNSEEN: Saved = unsafe { core::mem::zeroed() };
 
+/// Runs `body` on a task's saved state, if it has any.
+#[inline(always)]
+pub fn with_state<T>(state: Option<*mut Saved>, body: impl FnOnce(Option<&mut Saved>) -> T) -> T {
+    // SAFETY: the task is on this CPU, or its run queue is locked, and interrupts are off. So no
+    // other program writes its state meanwhile.
+    body(state.map(|state| unsafe { &mut *state }))
+}
+
 #[inline(always)]
 pub fn find(task: Task) -> Option<*mut Saved> {
     let key = task.address();

@@ -1,24 +1,18 @@
 //! Context switches and wake-ups, from `sched_switch`, `sched_wakeup` and `sched_wakeup_new`.
 //!
 //! They save and restore each task's spans, and yield run-queue waits and preemptions. All three run
-//! under a run-queue lock, with interrupts off.
+//! under a run-queue lock, with interrupts off. Usually only the first is attached, and `sched_info`
+//! makes up for the others.
 
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
-use tracer_common::{Class, Context, Cpu, Departure, Kind, Machine, Saved, SwitchReason, element};
+use tracer_common::{Class, Context, Cpu, Departure, Kind, Machine, SwitchReason, element};
 
 use crate::hook::{Kernel, on_this_cpu};
 use crate::memory::{argument, layout};
+use crate::saved::with_state;
 use crate::task::Task;
-use crate::{command, recording, saved, usage};
-
-/// Runs `body` on a task's saved state, if it has any.
-#[inline(always)]
-fn with_state<T>(state: Option<*mut Saved>, body: impl FnOnce(Option<&mut Saved>) -> T) -> T {
-    // SAFETY: the task is on this CPU, or its run queue is locked, and interrupts are off. So no
-    // other program writes its state meanwhile.
-    body(state.map(|state| unsafe { &mut *state }))
-}
+use crate::{command, recording, saved, sched_info, serial, usage};
 
 /// What the switch of a runnable task interrupts, or `None` if the task is yielding.
 ///
@@ -33,7 +27,7 @@ fn preempted_in(
 ) -> Option<Context> {
     let base = &cpu.task.base;
     let kind = (!base.is_closed()).then_some(base.origin.kind);
-    let inside = if !cpu.task.softirq.is_closed() {
+    let inside = if !cpu.task.softirq.is_closed() || serial::in_unhooked_softirq() {
         Context::Softirq
     } else if task.is_kernel_only() {
         if kind == Some(Kind::Work) { Context::Work } else { Context::Kthread }
@@ -78,6 +72,7 @@ fn switch_out(context: &BtfTracePointContext, cpu: &mut Cpu, kernel: &Kernel, no
     if task.is_idle() {
         return cpu.switch_out(kernel, departure, None, now_ns);
     }
+    cpu.close_ended_spans(kernel, now_ns, || serial::of_entry(task), serial::of_running_softirq);
     let mut reason = SwitchReason::Sleep;
     let mut preempted = None;
     if departure == Departure::Runnable {
@@ -90,6 +85,28 @@ fn switch_out(context: &BtfTracePointContext, cpu: &mut Cpu, kernel: &Kernel, no
     if let Some(count) = preempted.and_then(|at| element(&mut cpu.stats.preemptions, at as usize)) {
         *count += 1;
     }
+    if layout!(uses_sched_info) != 0 {
+        sched_info::switch_out(cpu, kernel, task, departure, preempted, now_ns);
+    } else {
+        save(context, cpu, kernel, reason, preempted, now_ns);
+    }
+    if departure == Departure::Dead {
+        saved::forget(task);
+    }
+}
+
+/// Ends the outgoing task's turn, where every task has a place in the table of tasks.
+#[inline(always)]
+fn save(
+    context: &BtfTracePointContext,
+    cpu: &mut Cpu,
+    kernel: &Kernel,
+    reason: SwitchReason,
+    preempted: Option<Context>,
+    now_ns: u64,
+) {
+    let task: Task = argument(context, 1);
+    let departure = departure(context);
     let is_in_span = !cpu.task.base.is_closed() || !cpu.task.softirq.is_closed();
     let is_preempted_in_span = is_in_span && departure == Departure::Runnable;
     with_state(saved::for_switch(task, is_preempted_in_span, &mut cpu.stats), |mut state| {
@@ -97,12 +114,21 @@ fn switch_out(context: &BtfTracePointContext, cpu: &mut Cpu, kernel: &Kernel, no
             recording::end_turn(context, &mut cpu.stats, state.as_deref(), reason, preempted);
         }
         if let Some(state) = &mut state {
-            usage::count_turn(&mut cpu.stats, task, state, preempted);
+            usage::count_turn(&mut cpu.stats, task, &mut state.turn, preempted);
         }
         cpu.switch_out(kernel, departure, state, now_ns);
     });
-    if departure == Departure::Dead {
-        saved::forget(task);
+}
+
+/// Other tasks have moved this CPU's serials on while the incoming one was away.
+#[inline(always)]
+fn renew_serials(cpu: &mut Cpu, task: Task) {
+    let tracer_common::Task { base, softirq } = &mut cpu.task;
+    if base.is_open() && base.origin.proven {
+        base.serial = serial::of_entry(task);
+    }
+    if softirq.is_open() && softirq.origin.proven {
+        softirq.serial = serial::of_softirqs();
     }
 }
 
@@ -112,6 +138,12 @@ pub fn catch_up(cpu: &mut Cpu, kernel: &Kernel) {
     if cpu.missed_a_switch(kernel) {
         let since_ns = cpu.evict(kernel);
         let task = Task::current();
+        if layout!(uses_sched_info) != 0 {
+            if !task.is_idle() {
+                sched_info::switch_in(cpu, kernel, task, since_ns);
+            }
+            return;
+        }
         with_state(saved::find(task), |state| {
             if let Some(state) = state {
                 let since_ns = since_ns.max(state.runnable_ns());
@@ -135,11 +167,15 @@ fn kspan_switch(context: BtfTracePointContext) -> u32 {
         let waited = if next.is_idle() {
             cpu.class = Class::Kthread;
             None
+        } else if layout!(uses_sched_info) != 0 {
+            sched_info::switch_in(cpu, kernel, next, now_ns);
+            None
         } else {
             with_state(saved::find(next), |state| {
                 cpu.switch_in(kernel, next.class(), state, now_ns)
             })
         };
+        renew_serials(cpu, next);
         if recording::is_on() {
             recording::hand_over(&mut cpu.stats, next, waited, now_ns);
         }
@@ -166,7 +202,7 @@ fn kspan_wakeup_new(context: BtfTracePointContext) -> u32 {
     with_state(saved::for_wakeup(task), |state| {
         if let Some(state) = state {
             // A new task has had no faults, so even those of its first turn can be counted.
-            state.faults_known = true;
+            state.turn.knows_faults = true;
             state.is_of_command = is_of_command;
             on_this_cpu(&context, |_, kernel| state.wake(kernel));
         }

@@ -5,10 +5,10 @@
 //! the classic form, which runs with preemption off.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::macros::{btf_tracepoint, tracepoint};
-use aya_ebpf::programs::{BtfTracePointContext, TracePointContext};
+use aya_ebpf::macros::btf_tracepoint;
+use aya_ebpf::programs::BtfTracePointContext;
 
-use crate::hook::{PASS_ON, on_this_cpu, on_this_task};
+use crate::hook::{classic_program, on_this_cpu, on_this_task};
 use crate::memory::{argument, layout};
 use crate::task::Task;
 
@@ -33,14 +33,10 @@ fn kspan_sys_exit(context: BtfTracePointContext) -> u32 {
     0
 }
 
-#[tracepoint]
-fn kspan_sys_enter_classic(context: TracePointContext) -> u32 {
+classic_program!(kspan_sys_enter_classic, |context| {
     enter(&context);
-    PASS_ON
-}
+});
 
-#[tracepoint]
-fn kspan_sys_exit_classic(context: TracePointContext) -> u32 {
+classic_program!(kspan_sys_exit_classic, |context| {
     on_this_cpu(&context, |cpu, kernel| cpu.exit_syscall(kernel));
-    PASS_ON
-}
+});

@@ -7,6 +7,7 @@ use tracer_common::{Class, Settings};
 use crate::memory::{Object, layout, read_word};
 
 const PF_VCPU: u32 = 0x1;
+const PF_EXITING: u32 = 0x4;
 const PF_IO_WORKER: u32 = 0x10;
 const PF_WQ_WORKER: u32 = 0x20;
 const PF_SIGNALED: u32 = 0x400;
@@ -77,6 +78,12 @@ impl Task {
     #[inline(always)]
     pub fn is_being_killed(self) -> bool {
         self.flags() & PF_SIGNALED != 0
+    }
+
+    /// Whether the task will never return to user mode.
+    #[inline(always)]
+    pub fn is_dying(self) -> bool {
+        self.flags() & (PF_EXITING | PF_SIGNALED) != 0
     }
 
     /// Whether a signal has ended the task's process. When one thread exits for all, the kernel
@@ -166,7 +173,7 @@ impl Task {
 
     /// The run queue of the task's CPU. Rust programs cannot name a per-CPU variable.
     #[inline(always)]
-    fn run_queue(self) -> Object {
+    pub fn run_queue(self) -> Object {
         self.0.field::<Object>(layout!(task_cfs_rq)).field(layout!(cfs_rq_rq))
     }
 

@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{HashMap, PerCpuArray, PerCpuHashMap};
-use tracer_common::{CgroupPath, Comm, Context, Loss, Saved, Stats, Usage};
+use tracer_common::{CgroupPath, Comm, Context, Loss, Stats, Turn, Usage};
 
 use crate::cgroup;
 use crate::memory::layout;
@@ -58,12 +58,11 @@ fn note_path(id: u64) {
 
 /// Counts the turn that `task`, the current one, is ending.
 #[inline(always)]
-pub fn count_turn(stats: &mut Stats, task: Task, saved: &mut Saved, preempted: Option<Context>) {
+pub fn count_turn(stats: &mut Stats, task: Task, turn: &mut Turn, preempted: Option<Context>) {
     let total = task.faults();
-    let faults = if saved.faults_known { total.saturating_sub(saved.faults) } else { 0 };
-    saved.faults = total;
-    saved.faults_known = true;
-    let wait_ns = core::mem::take(&mut saved.wait_pending).then_some(saved.last_wait_ns);
+    let faults = turn.new_faults(total);
+    turn.set_faults(total);
+    let wait_ns = turn.take_wait();
 
     if layout!(by_comm) != 0 {
         let usage = row(&COMMS, &name_of(task), || ()).unwrap_or_else(|| {

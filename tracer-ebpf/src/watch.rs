@@ -116,7 +116,7 @@ fn kspan_watch_switch(context: BtfTracePointContext) -> u32 {
         if let Some(state) = WATCHED.get_ptr_mut(&next.address()) {
             // SAFETY: as above, for both tables.
             unsafe {
-                let wait_ns = saved::find(next).map_or(0, |saved| (*saved).last_wait_ns);
+                let wait_ns = saved::find(next).map_or(0, |saved| (*saved).turn.wait_ns);
                 (*state).switch_in(cpu, wait_ns);
             }
         }

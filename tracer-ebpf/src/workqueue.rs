@@ -5,15 +5,15 @@
 //! the end come in a BTF form and a classic one.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::macros::{btf_tracepoint, map, raw_tracepoint, tracepoint};
+use aya_ebpf::macros::{btf_tracepoint, map, raw_tracepoint};
 use aya_ebpf::maps::Array;
-use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext, TracePointContext};
+use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 use tracer_common::recording::TABLE_ENTRIES;
 use tracer_common::{Loss, Machine};
 
-use crate::hook::{PASS_ON, on_this_cpu, on_this_task};
+use crate::hook::{classic_program, on_this_cpu, on_this_task};
 use crate::memory::{Object, argument, layout};
-use crate::recording;
+use crate::{recording, serial};
 
 #[repr(C)]
 struct Queued {
@@ -49,7 +49,9 @@ fn kspan_work_queue(context: RawTracePointContext) -> u32 {
 #[inline(always)]
 fn start(context: &impl EbpfContext, work: u64, function: u64) {
     on_this_task(context, |cpu, kernel| {
-        cpu.enter_work(kernel, function);
+        if !serial::in_unhooked_softirq() {
+            cpu.enter_work(kernel, function);
+        }
         // The verifier forbids hashing a typed pointer, but forgets the type of one stored in a map.
         cpu.scratch_word = work;
         // SAFETY: the reference is valid.
@@ -69,6 +71,13 @@ fn start(context: &impl EbpfContext, work: u64, function: u64) {
     });
 }
 
+#[inline(always)]
+fn end(context: &impl EbpfContext) {
+    if !serial::in_unhooked_softirq() {
+        on_this_task(context, |cpu, kernel| cpu.exit_work(kernel));
+    }
+}
+
 #[btf_tracepoint]
 fn kspan_work_start(context: BtfTracePointContext) -> u32 {
     let work: Object = argument(&context, 0);
@@ -78,18 +87,14 @@ fn kspan_work_start(context: BtfTracePointContext) -> u32 {
 
 #[btf_tracepoint]
 fn kspan_work_end(context: BtfTracePointContext) -> u32 {
-    on_this_task(&context, |cpu, kernel| cpu.exit_work(kernel));
+    end(&context);
     0
 }
 
-#[tracepoint]
-fn kspan_work_start_classic(context: TracePointContext) -> u32 {
+classic_program!(kspan_work_start_classic, |context| {
     start(&context, argument(&context, 1), argument(&context, 2));
-    PASS_ON
-}
+});
 
-#[tracepoint]
-fn kspan_work_end_classic(context: TracePointContext) -> u32 {
-    on_this_task(&context, |cpu, kernel| cpu.exit_work(kernel));
-    PASS_ON
-}
+classic_program!(kspan_work_end_classic, |context| {
+    end(&context);
+});

@@ -3,6 +3,7 @@
 mod hooks;
 mod missed;
 mod plan;
+mod proof;
 mod recorder;
 mod ring;
 mod sampler;
@@ -16,11 +17,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use aya::{Ebpf, EbpfLoader};
-use tracer_common::Layout;
+use serde::Deserialize;
+use tracer_common::{Layout, Note};
 
-use self::hooks::Hooks;
 pub use self::hooks::{Hook, HookOff};
+use self::hooks::{Hooks, Selection};
 pub use self::missed::MissedRuns;
+pub use self::proof::Proof;
 pub use self::recorder::{RecordedCounts, Recorder, SiteRing};
 pub use self::ring::Ring;
 use self::sampler::Sampler;
@@ -47,12 +50,26 @@ unsafe impl aya::Pod for Plain<tracer_common::Usage> {}
 // SAFETY: as above.
 unsafe impl aya::Pod for Plain<tracer_common::CgroupPath> {}
 
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Deserialize, strum::IntoStaticStr,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Mode {
+    /// Time every syscall and softirq
+    #[default]
+    Full,
+    /// Hook neither, and find long paths by sampling, which costs far less
+    Light,
+}
+
 /// Which optional measurements to make.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Features {
+    pub mode: Mode,
     pub by_comm: bool,
     pub by_cgroup: bool,
-    /// Syscalls have no hook, but for one at their exit while a span is suspect.
+    /// Syscalls have no hook, unless the kernel leaves no other [`Proof`].
     pub syscalls_on_demand: bool,
     /// Only the processes that kspan starts, and their descendants, send records.
     pub command_only: bool,
@@ -68,6 +85,7 @@ pub struct Probes {
     watches: Watches,
     pub features: Features,
     pub kernel_features: KernelFeatures,
+    pub proof: Proof,
     pub shared: Arc<Shared>,
 }
 
@@ -95,9 +113,17 @@ impl Probes {
             watching_tasks: if watches.is_empty() { 1 } else { tasks },
         };
 
+        // A watched call is timed exactly, which takes the hooks on softirqs and on wake-ups.
+        let watching = !watches.is_empty();
+        let is_lean = features.mode == Mode::Light && !watching;
+        kernel_features.layout.uses_sched_info =
+            (!watching && kernel_features.has_sched_info()).into();
+        kernel_features.layout.samples_softirqs =
+            (is_lean && kernel_features.can_sample_softirqs()).into();
+
         let load = |layout| {
             let mut ebpf = load_maps(layout, sizes)?;
-            let sampler = Sampler::load(&mut ebpf)?;
+            let sampler = Sampler::load(&mut ebpf, layout.task_entry_id != 0)?;
             anyhow::Ok((ebpf, sampler))
         };
         let (mut ebpf, sampler) = load(kernel_features.layout).or_else(|error| {
@@ -105,19 +131,23 @@ impl Probes {
             log::debug!("trying again without reading kernel memory: {error:#}");
             kernel_features.layout.can_read_memory = 0;
             kernel_features.layout.entry_below_regs = 0;
+            kernel_features.layout.samples_softirqs = 0;
             load(kernel_features.layout).map_err(|_| error)
         })?;
         let shared = Arc::new(Shared::map(&mut ebpf, slots, sizes.ring_bytes)?);
         shared.set_resolution(resolution, features);
 
-        let on_demand = features.syscalls_on_demand;
-        let watching = !watches.is_empty();
-        let hooks = Hooks::load(&mut ebpf, &kernel_features, preemption, on_demand, watching)?;
+        let proof = Proof::probe(&mut ebpf, &kernel_features.layout);
+        if proof == Proof::StackOffset {
+            shared.set_kstack_offset_moves();
+        }
+        let selection = Selection { features, watching, needs_exit_hook: proof == Proof::ExitHook };
+        let hooks = Hooks::load(&mut ebpf, &kernel_features, preemption, selection)?;
         let watches = Watches::prepare(&ebpf, watches, kernel_features.hazards)?;
         let ring = Ring::take(&mut ebpf)?;
         let tables = UsageTables::take(&mut ebpf)?;
         Ok((
-            Self { ebpf, hooks, sampler, watches, features, kernel_features, shared },
+            Self { ebpf, hooks, sampler, watches, features, kernel_features, proof, shared },
             ring,
             tables,
         ))
@@ -225,6 +255,7 @@ fn load_maps(layout: Layout, sizes: MapSizes) -> Result<Ebpf> {
         .map_max_entries("CPUS", sizes.slots)
         .map_max_entries("RECORDS", sizes.ring_bytes)
         .map_max_entries("TASKS", sizes.tasks)
+        .map_max_entries("NOTES", if layout.uses_sched_info == 0 { 1 } else { Note::PLACES })
         .map_max_entries("WATCHED", sizes.watching_tasks)
         .map_max_entries("COMMS", rows(layout.by_comm))
         .map_max_entries("CGROUPS", rows(layout.by_cgroup))

@@ -27,7 +27,7 @@ pub enum Command {
     /// Say whether kspan can run here, what is degraded, and how to fix it
     Check(check::Check),
     /// Provoke one harmless long syscall, and confirm that it is reported
-    Selftest,
+    Selftest(selftest::Selftest),
     /// Read stored incidents
     Incidents(incidents::Incidents),
     /// Show a running daemon's open spans, incidents and scheduler figures
@@ -49,7 +49,7 @@ impl Command {
             Self::Run(run) => block_on(run.run()),
             Self::Trace(trace) => block_on(trace.run()),
             Self::Check(check) => check.run(),
-            Self::Selftest => selftest::run(),
+            Self::Selftest(command) => selftest::run(&command),
             Self::Incidents(incidents) => incidents.run(),
             Self::Top(top) => block_on(top.run()),
             Self::Record(record) => block_on(record.run()),

@@ -6,12 +6,12 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use crate::bpf::Features;
+use crate::bpf::{Features, Mode};
 use crate::incident::Format;
 use crate::kernel;
 use crate::policy::value::{self, Interval};
@@ -27,7 +27,7 @@ const DEFAULT_LISTEN_ADDRESS: SocketAddr =
 pub enum Syscalls {
     /// Time every syscall
     Always,
-    /// Hook no syscall until samples keep finding one; sure to catch those of 1s or more
+    /// Hook no syscall, and find the long ones by sampling
     OnDemand,
 }
 
@@ -67,8 +67,11 @@ pub struct WatchFlags {
     /// Report each call of a kernel function that uses more CPU time than LIMIT; may be repeated
     #[arg(long, value_name = "FUNCTION=LIMIT")]
     pub watch: Vec<Watch>,
-    /// When to hook syscalls [default: always]
-    #[arg(long, value_name = "MODE")]
+    /// How much to hook [default: full]
+    #[arg(long)]
+    pub mode: Option<Mode>,
+    /// When to hook syscalls [default: always in the full mode, on-demand in the light one]
+    #[arg(long, value_name = "WHEN")]
     pub syscalls: Option<Syscalls>,
     /// How many threads to keep state for [default: 24576, and 256 for each CPU]
     #[arg(long, value_name = "COUNT", value_parser = parse_max_tasks)]
@@ -114,6 +117,15 @@ pub fn parse_max_tasks(text: &str) -> Result<u32> {
 
 fn max_tasks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
     parse_max_tasks(&value::text(deserializer)?).map(Some).map_err(D::Error::custom)
+}
+
+/// A first install of the package sets this variable for the service. It cannot put the mode in the
+/// configuration file, since an upgrade replaces that too if it is unchanged.
+fn default_mode() -> Result<Mode> {
+    const VARIABLE: &str = "KSPAN_DEFAULT_MODE";
+    let Some(value) = std::env::var_os(VARIABLE) else { return Ok(Mode::Full) };
+    Mode::from_str(value.to_string_lossy().trim(), true)
+        .map_err(|_| anyhow!("{VARIABLE} is {value:?}; set it to full or light"))
 }
 
 #[derive(Clone, Debug)]
@@ -164,6 +176,11 @@ impl Config {
         watch::validate(&watches)?;
         let megabytes =
             daemon.store_max_megabytes.or(file.store_max_megabytes.map(u32::from)).unwrap_or(64);
+        let mode = flags.mode.or(file.mode).map_or_else(default_mode, Ok)?;
+        let syscalls = flags.syscalls.or(file.syscalls).unwrap_or(match mode {
+            Mode::Full => Syscalls::Always,
+            Mode::Light => Syscalls::OnDemand,
+        });
         Ok(Self {
             policy: Policy {
                 limits,
@@ -176,9 +193,10 @@ impl Config {
             format: flags.format.or(file.format).unwrap_or_default(),
             output: flags.output.or(file.output),
             features: Features {
+                mode,
                 by_comm: true,
                 by_cgroup: daemon.cgroup_metrics || file.cgroup_metrics,
-                syscalls_on_demand: flags.syscalls.or(file.syscalls) == Some(Syscalls::OnDemand),
+                syscalls_on_demand: syscalls == Syscalls::OnDemand,
                 command_only: false,
                 max_tasks: flags.max_tasks.or(file.max_tasks),
             },
@@ -213,6 +231,7 @@ impl Config {
             ("duration", self.duration != new.duration),
             ("format", self.format != new.format),
             ("output", self.output != new.output),
+            ("mode", self.features.mode != new.features.mode),
             ("syscalls", self.features.syscalls_on_demand != new.features.syscalls_on_demand),
             ("max_tasks", self.features.max_tasks != new.features.max_tasks),
             ("watch", new.policy.watches.iter().any(is_new)),
@@ -243,10 +262,18 @@ mod tests {
     }
 
     #[test]
-    fn the_sampler_follows_the_smallest_limit_within_1_to_25_ms() {
+    fn the_setting_for_syscalls_wins_over_the_mode() {
+        let is_on_demand = |text| Config::from_toml(text).features.syscalls_on_demand;
+        assert!(is_on_demand("mode = 'light'") && !is_on_demand("mode = 'full'"));
+        assert!(!is_on_demand("mode = 'light'\nsyscalls = 'always'"));
+        assert!(is_on_demand("mode = 'full'\nsyscalls = 'on-demand'"));
+    }
+
+    #[test]
+    fn the_sampler_follows_the_smallest_limit_within_bounds() {
         let period_ms = |text| Config::from_toml(text).policy.resolution().period_ns as f64 / 1e6;
-        assert_eq!(period_ms("max_kernel_time = '5s'").ceil(), 25.0);
-        assert_eq!(period_ms("[[rule]]\nname = 'read'\nmax_kernel_time = '40ms'").ceil(), 10.0);
+        assert_eq!(period_ms("max_kernel_time = '5s'"), 21.4);
+        assert_eq!(period_ms("[[rule]]\nname = 'read'\nmax_kernel_time = '40ms'"), 8.56);
         assert_eq!(period_ms("max_kernel_time = '1ms'"), 1.0);
     }
 }

@@ -18,8 +18,6 @@ pub const UNRESOLVED: &str = "[unresolved]";
 pub const DEFAULT_MAX_KERNEL_NS: u64 = 100_000_000;
 /// The name of a `return` span in which a signal kills the task.
 pub const DYING_OF_SIGNAL: &str = "signal";
-/// The name of a `return` span that follows an interrupt of user code.
-pub const AFTER_INTERRUPT: &str = "interrupt";
 
 /// How incidents are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Deserialize)]

@@ -70,8 +70,9 @@ impl Policy {
         let strictest = self.strictest_limits();
         let kernel_ns = strictest.slow_ns();
         let total_ns = strictest.max_total_ns;
-        // Just short of a round number: a period in step with the tick would keep missing the same task.
-        let period_ns = ((kernel_ns / 4).min(25_000_000) / 1000 * 987).max(1_000_000);
+        // Tasks take turns on a CPU in cycles of whole ticks, such as 8, 12 or 24 ms. A period close
+        // to a multiple of the cycle would miss the same task many times in a row.
+        let period_ns = ((kernel_ns / 4).min(25_000_000) / 1000 * 856).max(1_000_000);
         Resolution {
             threshold_ns: kernel_ns.min(total_ns) / 4,
             limit_ns: self.limits.max_kernel_ns,

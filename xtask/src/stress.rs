@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use crate::binaries::{Binaries, KspanChoice};
 use crate::guest::Guest;
 use crate::kernel::{Kernel, Model};
+use crate::suite::Mode;
 use crate::{files, process, test_tools, workspace};
 
 /// The scenarios are the tests whose names contain one of these.
@@ -19,6 +20,9 @@ pub struct Options {
     /// How long stress-ng runs; the other scenarios repeat in proportion, and add about a third
     #[arg(long, value_name = "N", default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=1440))]
     minutes: u64,
+    /// The mode that kspan runs in
+    #[arg(long, value_enum, default_value_t = Mode::Full)]
+    mode: Mode,
     #[command(flatten)]
     kspan: KspanChoice,
     /// Run only the scenarios whose names contain this
@@ -41,6 +45,8 @@ pub fn run(options: &Options) -> Result<()> {
     test_tools::for_workloads()?;
     let mut variables = binaries.variables()?.map(|(name, path)| (name, path.into())).to_vec();
     variables.push((MINUTES, OsString::from(options.minutes.to_string())));
+    let (name, value) = options.mode.variable();
+    variables.push((name, value.into()));
     let arguments = ["--test-threads=1", "--nocapture", "--exact"];
 
     let mut failed = Vec::new();

@@ -5,12 +5,44 @@ use std::time::Duration;
 use crate::guest::DEFAULT_MEMORY_MB;
 use crate::kernel::Model;
 
+/// One of kspan's modes.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Mode {
+    Full,
+    Light,
+}
+
+impl Mode {
+    /// The variable that makes this mode kspan's default. The tests read it too.
+    pub fn variable(self) -> (&'static str, &'static str) {
+        let name = match self {
+            Self::Full => "full",
+            Self::Light => "light",
+        };
+        ("KSPAN_DEFAULT_MODE", name)
+    }
+}
+
+/// The tests of the target `host` that run a second time, in the light mode. They hold whichever
+/// proof of one entry this machine's kernel offers.
+pub const HOST_IN_LIGHT_MODE: &[&str] = &[
+    "metrics::waits_switches",
+    "prometheus::every_query",
+    "prometheus::the_rules_read",
+    "silence::",
+    "spans::a_long_softirq",
+    "spans::a_long_work_item",
+    "spans::the_death_of",
+];
+
 /// One boot of a guest.
 pub struct Boot {
     /// What `--only` and the summary call it.
     pub name: &'static str,
     pub kernel: &'static str,
     pub model: Model,
+    /// The mode of each kspan whose test does not choose one.
+    pub mode: Mode,
     /// More for the kernel's command line.
     pub append: &'static str,
     pub memory_mb: u32,
@@ -29,13 +61,14 @@ const DEFAULT: Boot = Boot {
     name: "",
     kernel: "7.x",
     model: Model::Lazy,
+    mode: Mode::Full,
     append: "",
     memory_mb: DEFAULT_MEMORY_MB,
     cpu: None,
     single_threaded: false,
     filters: &[],
     only_in_all: false,
-    timeout: Duration::from_secs(900),
+    timeout: Duration::from_secs(1500),
 };
 
 const ALL: Boot = Boot { only_in_all: true, timeout: Duration::from_secs(3600), ..DEFAULT };
@@ -62,6 +95,17 @@ const EVERY_KERNEL: &[&str] = &[
     "machine::a_module",
 ];
 
+/// What every kernel must do in the light mode.
+const EVERY_KERNEL_IN_LIGHT_MODE: &[&str] = &[
+    HOOKS,
+    "ground_truth::",
+    "overload::",
+    "on_demand::",
+    "scheduler::any::",
+    "silence::busy_polling",
+    "silence::a_pause",
+];
+
 /// Starting kspan takes seconds in an emulator, so by default each feature gets one or two tests.
 pub const BOOTS: &[Boot] = &[
     Boot {
@@ -76,12 +120,17 @@ pub const BOOTS: &[Boot] = &[
             "silence::a_pause",
             "starvation::",
             "machine::a_cpu",
-            "on_demand::a_stall_among_storms",
             "watch::it_fires_above",
             "stuck::a_stall_that_holds_up_rcu",
             "scheduler::lazy::the_kworkers_wait",
             "stress::soak",
         ],
+        ..DEFAULT
+    },
+    Boot {
+        name: "7.x-lazy-light",
+        mode: Mode::Light,
+        filters: &[EACH_KIND, "on_demand::each_stall"],
         ..DEFAULT
     },
     Boot {
@@ -162,7 +211,8 @@ pub const BOOTS: &[Boot] = &[
         name: "all-6.1-full-stuck",
         kernel: "6.1",
         model: Model::Full,
-        filters: &["stuck::a_start_that_the_kernel_holds_up"],
+        append: "randomize_kstack_offset=off",
+        filters: &["exit_hook::", "stuck::a_start_that_the_kernel_holds_up"],
         ..ALL
     },
     lockdep("all-6.1-lockdep", "6.1-lockdep"),
@@ -191,10 +241,20 @@ pub const BOOTS: &[Boot] = &[
     every_kernel("all-6.1-none", "6.1", Model::None),
     every_kernel("all-6.1-voluntary", "6.1", Model::Voluntary),
     every_kernel("all-6.1-full", "6.1", Model::Full),
+    light("all-7.x-arm64-lazy-light", "7.x-arm64", Model::Lazy),
+    light("all-7.x-lazy-light", "7.x", Model::Lazy),
+    light("all-7.x-full-light", "7.x", Model::Full),
+    light("all-7.x-rt-full-light", "7.x-rt", Model::Full),
+    light("all-6.12-full-light", "6.12", Model::Full),
+    light("all-6.1-none-light", "6.1", Model::None),
 ];
 
 const fn every_kernel(name: &'static str, kernel: &'static str, model: Model) -> Boot {
     Boot { name, kernel, model, filters: EVERY_KERNEL, ..ALL }
+}
+
+const fn light(name: &'static str, kernel: &'static str, model: Model) -> Boot {
+    Boot { name, kernel, model, mode: Mode::Light, filters: EVERY_KERNEL_IN_LIGHT_MODE, ..ALL }
 }
 
 const fn lockdep(name: &'static str, kernel: &'static str) -> Boot {

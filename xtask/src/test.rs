@@ -15,7 +15,7 @@ use crate::binaries::{self, Binaries, Executable};
 use crate::dist::deb;
 use crate::guest::{self, Guest};
 use crate::kernel::{Kernel, Stock};
-use crate::suite::{BOOTS, Boot};
+use crate::suite::{BOOTS, Boot, HOST_IN_LIGHT_MODE, Mode};
 use crate::{ebpf, install, module, process, service, shell, test_tools, workspace};
 
 const STEPS: [&str; 11] = [
@@ -36,7 +36,7 @@ const STEPS_AFTER_BUILD: [&str; 4] = ["unit", "host", "packages", "service"];
 /// Ends the tests on this machine if one of them hangs.
 const HOST_TIMEOUT: &str = "30m";
 /// A guest spends most of its time starting kspan, which keeps only one of its CPUs busy.
-const LONG_GUESTS_AT_ONCE: usize = 2;
+const GUESTS_AT_ONCE: usize = 2;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -47,9 +47,9 @@ pub struct Options {
     /// guests, install, a kernel, or a guest
     #[arg(long, value_name = "STEP_OR_GUEST", num_args = 1..)]
     only: Vec<String>,
-    /// Run only the tests whose names contain this
+    /// Run only the tests whose names contain any of these
     #[arg(last = true)]
-    test_filter: Option<String>,
+    test_filters: Vec<String>,
 }
 
 impl Options {
@@ -87,16 +87,13 @@ impl Options {
 pub fn run(options: &Options) -> Result<()> {
     options.validate()?;
     let report = Report::new();
-    let tests = Tests {
-        filter: options.test_filter.as_deref().unwrap_or_default(),
-        selected: AtomicUsize::new(0),
-    };
+    let tests = Tests { filters: &options.test_filters, selected: AtomicUsize::new(0) };
     let boots = options.boots();
 
     let native = thread::scope(|scope| {
         let downloads = scope.spawn(|| download(options, &boots));
         let built = lint_and_build(options, &boots, &report);
-        // The end-to-end tests measure time, so nothing may run beside them.
+        // The end-to-end tests measure time, so only work at the lowest priority may run beside them.
         report.step("await-downloads", || {
             downloads.join().map_err(|_| anyhow!("the thread that downloads panicked"))
         });
@@ -106,12 +103,13 @@ pub fn run(options: &Options) -> Result<()> {
         if options.wants("unit") {
             report.step("unit", || tests.unit(native));
         }
-        if options.wants("host") {
-            report.step("host", || tests.host(native));
-        }
-        // These two steps leave a CPU idle, and measure no time.
         let arm64 = thread::scope(|scope| {
+            // These steps leave a CPU idle.
             let build = boots.iter().any(is_arm64).then(|| scope.spawn(build_arm64_when_idle));
+            if options.wants("host") {
+                report.step("host", || tests.host(native, Mode::Full, &[""]));
+                report.step("host-light", || tests.host(native, Mode::Light, HOST_IN_LIGHT_MODE));
+            }
             if options.wants("packages") {
                 report.step("packages", || service::check_packages(native));
             }
@@ -126,23 +124,20 @@ pub fn run(options: &Options) -> Result<()> {
         if !boots.is_empty() {
             report.step("guest-list", || ensure_every_test_has_a_guest(native));
         }
-        let (long, short): (Vec<_>, Vec<_>) = boots.into_iter().partition(|boot| boot.only_in_all);
-        for (boots, at_once) in [(short, 1), (long, LONG_GUESTS_AT_ONCE)] {
-            let is_alone = at_once == 1 || boots.len() == 1;
-            for_each_at_once(&boots, at_once, |boot| {
-                report.step(boot.name, || tests.guest(boot, native, arm64.as_ref(), is_alone));
-            });
-        }
+        let is_alone = boots.len() == 1;
+        for_each_at_once(&boots, GUESTS_AT_ONCE, |boot| {
+            report.step(boot.name, || tests.guest(boot, native, arm64.as_ref(), is_alone));
+        });
     }
     // It comes last because it replaces the binary that the others use.
-    if options.names("install") || (options.only.is_empty() && options.test_filter.is_none()) {
+    if options.names("install") || (options.only.is_empty() && options.test_filters.is_empty()) {
         report.step("install", install::check);
     }
     report.finish()?;
     ensure!(
-        tests.selected.load(Relaxed) > 0 || options.test_filter.is_none(),
-        "no test in these steps has {:?} in its name",
-        tests.filter,
+        tests.selected.load(Relaxed) > 0 || options.test_filters.is_empty(),
+        "no test in these steps has {} in its name",
+        tests.filters.join(" or "),
     );
     Ok(())
 }
@@ -217,9 +212,9 @@ fn lint_and_build(options: &Options, boots: &[&Boot], report: &Report) -> Option
     native
 }
 
-/// Runs the tests that pass the user's filter, and counts them.
+/// Runs the tests that pass the user's filters, and counts them.
 struct Tests<'a> {
-    filter: &'a str,
+    filters: &'a [String],
     selected: AtomicUsize,
 }
 
@@ -229,7 +224,7 @@ impl Tests<'_> {
             if !self.select(executable.test_names()?).is_empty() {
                 process::run(
                     Command::new(&executable.path)
-                        .arg(self.filter)
+                        .args(self.filters)
                         .current_dir(&executable.package_folder)
                         .env("CARGO_MANIFEST_DIR", &executable.package_folder),
                 )?;
@@ -238,19 +233,22 @@ impl Tests<'_> {
         Ok(())
     }
 
-    fn host(&self, native: &Binaries) -> Result<()> {
+    fn host(&self, native: &Binaries, mode: Mode, filters: &[&str]) -> Result<()> {
         let executable = native.end_to_end("host")?;
-        if self.select(matching(executable, &[""])?).is_empty() {
+        let names = self.select(matching(executable, filters)?);
+        if names.is_empty() {
             return Ok(());
         }
         let path = process::search_path(&[&test_tools::for_host()?])?;
-        let mut variables = vec![("PATH", path)];
+        let (name, value) = mode.variable();
+        let mut variables = vec![("PATH", path), (name, value.into())];
         variables.extend(native.variables()?.map(|(name, path)| (name, OsString::from(path))));
         process::run(
             process::as_root("timeout", &variables)?
                 .args(["--foreground", HOST_TIMEOUT])
                 .arg(&executable.path)
-                .args(["--test-threads=1", self.filter])
+                .args(["--test-threads=1", "--exact"])
+                .args(names)
                 .current_dir(&executable.package_folder),
         )
     }
@@ -277,6 +275,8 @@ impl Tests<'_> {
             .append(boot.append)
             .memory_mb(boot.memory_mb)
             .timeout(boot.timeout);
+        let (name, value) = boot.mode.variable();
+        guest.env(name, value);
         if let Some(cpu) = boot.cpu {
             guest.cpu(cpu);
         }
@@ -298,7 +298,9 @@ impl Tests<'_> {
     }
 
     fn select(&self, mut names: Vec<String>) -> Vec<String> {
-        names.retain(|name| name.contains(self.filter));
+        if !self.filters.is_empty() {
+            names.retain(|name| self.filters.iter().any(|filter| name.contains(filter)));
+        }
         self.selected.fetch_add(names.len(), Relaxed);
         names
     }

@@ -27,6 +27,26 @@ tests:
               incidents: http://a:10073/incidents
               runbook: /usr/share/doc/kspan/runbook.md#kspanblind
 
+  - name: a few seconds of blindness warn for a quarter of an hour
+    interval: 1m
+    input_series:
+      - series: 'kspan_blind_seconds_total{instance="a:10073"}'
+        values: 0x9 3x30
+    alert_rule_test:
+      - {eval_time: 9m, alertname: KspanUnableToLook, exp_alerts: []}
+      - eval_time: 10m
+        alertname: KspanUnableToLook
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:10073"}
+            exp_annotations:
+              summary: "kspan could not see long syscalls on a:10073"
+              description: >-
+                It had neither a hook nor samples to show them, so a stall may have gone unreported.
+              action: Read `journalctl -u kspan -p warning` on the host, which gives the cause and the fix.
+              incidents: http://a:10073/incidents
+              runbook: /usr/share/doc/kspan/runbook.md#kspanunabletolook
+      - {eval_time: 26m, alertname: KspanUnableToLook, exp_alerts: []}
+
   - name: a thread that stays stuck warns
     interval: 1m
     input_series:

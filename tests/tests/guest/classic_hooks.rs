@@ -31,3 +31,27 @@ fn they_take_over_from_btf_hooks_that_drop_events_and_then_no_syscall_is_lost() 
         record.is(&[("comm", "ks-syscalls")]) || record.is(&[("comm", "ks-spin")])
     });
 }
+
+/// A program on a classic tracepoint decides whether perf's other users still get the event.
+#[test]
+fn other_users_of_a_classic_tracepoint_still_get_its_events() {
+    const TYPE_TRACEPOINT: u64 = 2;
+    const CALLS: u64 = 1000;
+    let _kspan = Daemon::trace(&[]);
+    for event in ["sys_enter", "sys_exit"] {
+        let id = format!("/sys/kernel/tracing/events/raw_syscalls/{event}/id");
+        let id: u64 = std::fs::read_to_string(id).unwrap().trim().parse().unwrap();
+        // The first version of `perf_event_attr`, for a counter of this thread.
+        let attributes = [TYPE_TRACEPOINT, id, 0, 0, 0, 0, 0, 0];
+        // SAFETY: the attributes outlive the call.
+        let fd = unsafe { libc::syscall(libc::SYS_perf_event_open, &attributes, 0, -1, -1, 0) };
+        assert!(fd >= 0, "perf_event_open: {}", std::io::Error::last_os_error());
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        let mut counter: std::fs::File = unsafe { std::os::fd::FromRawFd::from_raw_fd(fd as i32) };
+        (0..CALLS).for_each(|_| _ = std::os::unix::process::parent_id());
+        let mut count = [0; 8];
+        std::io::Read::read_exact(&mut counter, &mut count).unwrap();
+        let count = u64::from_ne_bytes(count);
+        assert!(count >= CALLS, "perf counted {count} of {CALLS} events of {event}");
+    }
+}

@@ -9,11 +9,6 @@ const STALL_MS: u64 = 2000;
 /// How much of a stall may be filed under the wrong name. The module overlooks very short interrupts.
 const MISFILED_SHARE: f64 = 0.03;
 
-/// On PREEMPT_RT a softirq is a thread's work, and does not nest in a syscall.
-fn is_rt() -> bool {
-    variable("KSPAN_GUEST_KERNEL").ends_with("-rt")
-}
-
 /// A right report of something other than the stall.
 fn is_bystander(record: &Record, pauses: &PauseDetector) -> bool {
     // The host can pause the whole guest at any moment.
@@ -33,7 +28,9 @@ fn assert_times(incident: &Record, truth: &Record, context: &str) {
     let true_ns = truth.number("true_ns");
     // The module measures wall time, in which the stall may also have waited for its CPU.
     let parts = ["kernel_ns", "interrupted_ns", "runqueue_ns"].map(|part| incident.number(part));
-    assert_within(5.0, parts.iter().sum(), true_ns, context);
+    // A span with no hooks is timed from its first sample to its last.
+    let unseen_ns = if incident.0["estimated"] == true { 2.0 * SAMPLE_PERIOD_NS } else { 0.0 };
+    assert_within(5.0 + 100.0 * unseen_ns / true_ns, parts.iter().sum(), true_ns, context);
 
     // The sum is right, so a least value for two of the parts also caps the others. The module
     // cannot do better, since an interrupt looks to it like a pause by the host, which is kernel time.
@@ -44,7 +41,7 @@ fn assert_times(incident: &Record, truth: &Record, context: &str) {
     let least_kernel_ns = undisturbed_ns.max((true_ns - waited_ns) / 2.0);
     for (part, least_ns) in [("kernel_ns", least_kernel_ns), ("runqueue_ns", waited_ns)] {
         assert!(
-            incident.number(part) >= least_ns - MISFILED_SHARE * true_ns,
+            incident.number(part) >= least_ns - MISFILED_SHARE * true_ns - unseen_ns,
             "{context} has too little {part}: {incident:?} against {truth:?}"
         );
     }

@@ -48,9 +48,18 @@ fn assert_checker_is_silent(scenario: impl FnOnce()) {
 }
 
 #[test]
-fn run_trips_no_check() {
+fn run_trips_no_check_in_the_full_mode() {
+    assert_run_trips_no_check("--mode=full");
+}
+
+#[test]
+fn run_trips_no_check_in_the_light_mode() {
+    assert_run_trips_no_check("--mode=light");
+}
+
+fn assert_run_trips_no_check(mode: &str) {
     assert_checker_is_silent(|| {
-        let mut kspan = Daemon::run(&["--cgroup-metrics"]);
+        let mut kspan = Daemon::run(&[mode, "--cgroup-metrics"]);
         // This makes the sampler and the switch hook send records meanwhile.
         let _stall = Running::workload("endless");
         fork_under_memory_pressure();

@@ -5,6 +5,7 @@
 mod bugs;
 mod classic_hooks;
 mod disk;
+mod exit_hook;
 mod graph;
 mod ground_truth;
 mod hazards;

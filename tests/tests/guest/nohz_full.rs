@@ -61,3 +61,11 @@ fn a_stall_is_reported_at_its_end_and_has_a_stack_only_with_sample_nohz_full() {
     sampled.assert_is(&[("culprit", "kspan_stall_spin [kspan_stall]")]);
     sampled.assert_frame("kspan_stall_syscall");
 }
+
+#[test]
+fn the_light_mode_says_that_it_is_blind_to_syscalls_there() {
+    let kspan = Daemon::run(&["--mode=light"]);
+    kspan.await_log("1 nohz_full CPUs have no reports of syscalls at all");
+    let blind_seconds = || kspan.metrics().sum("kspan_blind_seconds_total", &[]);
+    wait_for("the blindness to be counted", || (blind_seconds() > 0.0).then_some(()));
+}

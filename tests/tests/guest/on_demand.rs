@@ -1,25 +1,39 @@
-//! `--syscalls on-demand` on a kernel that preempts, and whose BTF hooks drop events.
+//! With no hook on syscalls, samples and the kernel's own numbers tell one call from many.
 
 use kspan_tests::*;
 
 const MODE: &str = "--syscalls=on-demand";
 
 #[test]
-fn a_stall_among_storms_of_identical_calls_is_the_only_incident() {
+fn each_stall_of_a_second_is_reported_live_among_storms_of_identical_calls() {
     Stall::load_module();
     let pauses = PauseDetector::start();
-    let mut kspan = Daemon::run(&[MODE, "--max-kernel-time=400ms", "--lockup-time=1s"]);
-    let _storms = [(); 3].map(|()| Running::workload("alike 600000 64"));
-    let probes = || kspan.metrics().sum("kspan_syscall_probes_total", &[]);
-    wait_for("the storms to be suspected", || (probes() >= 8.0).then_some(()));
-    let stall = Stall::start("syscall", 0);
-    let lockup = kspan.await_record(&[("severity", "lockup")]);
-    lockup.assert_is(&[("name", "write"), ("culprit", "kspan_stall_spin [kspan_stall]")]);
-    drop(stall);
-    kspan.await_record(&[("id", lockup.text("id")), ("state", "closed")]);
-    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| {
-        record.text("id") != lockup.text("id")
+    let mut kspan = Daemon::run(&[MODE, "--max-kernel-time=300ms", "--lockup-time=300ms"]);
+    let _far_storm = Running::workload("alike 600000 64 --cpu 0");
+    // This one takes turns with each stall that can be preempted, and gets a fifth of its CPU.
+    let near_storm =
+        format!(r#"exec nice -n 6 "$KSPAN_WORKLOAD" alike 600000 64 --cpu {}"#, Stall::CPU);
+    let _near_storm = Running::spawn(&mut shell(&near_storm));
+
+    // Each stall starts as soon as the last has ended.
+    let stalls = ["syscall", "rcu", "rcu", "preempt_off", "syscall"].map(|context| {
+        let stall = Stall::start(context, 1000);
+        (context, f64::from(stall.pid()), stall.finish())
     });
+    for (context, pid, true_ns) in stalls {
+        let open = kspan.await_record_that(context, |record| {
+            record.number("pid") == pid && record.is(&[("state", "open"), ("severity", "lockup")])
+        });
+        open.assert_is(&[("name", "write"), ("culprit", "kspan_stall_spin [kspan_stall]")]);
+        open.assert_frame(&format!("kspan_stall_{context}"));
+        let closed = kspan.await_record(&[("id", open.text("id")), ("state", "closed")]);
+        assert!(open.number("kernel_ns") < closed.number("kernel_ns"), "{open:?} {closed:?}");
+        assert!(closed.number("kernel_ns") < true_ns + 2.0 * SAMPLE_PERIOD_NS, "{closed:?}");
+    }
+    let metrics = kspan.metrics();
+    assert_eq!(metrics.sum("kspan_syscall_probes_total", &[]), 0.0);
+    assert_eq!(metrics.sum("kspan_blind_seconds_total", &[]), 0.0);
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| !record.has_frame("kspan_stall_"));
 }
 
 #[test]

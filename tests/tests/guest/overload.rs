@@ -24,7 +24,7 @@ pub fn assert_syscalls_are_counted(kspan: &Daemon, ms: u64) {
 #[test]
 fn every_syscall_is_counted() {
     let pauses = PauseDetector::start();
-    let mut kspan = Daemon::run(&["--max-kernel-time=1s"]);
+    let mut kspan = Daemon::run(&["--max-kernel-time=1s", "--syscalls=always"]);
     assert_syscalls_are_counted(&kspan, 8000);
     assert_no_alarm(&pauses.unexplained(kspan.stop()), |_| true);
 }
@@ -40,7 +40,9 @@ fn every_stall_is_found_and_nothing_else() {
         [("syscall", "write"), ("work", work), ("kthread", "kspan_stall"), ("softirq", "TASKLET")]
     {
         // Nothing else can run on a CPU that is in a softirq, so that stall must end by itself.
-        let stall = Stall::start(context, if context == "softirq" { 1500 } else { 0 });
+        // Where it can be preempted, it gets only a seventh of the CPU.
+        let softirq_ms = if is_rt() { 8000 } else { 1500 };
+        let stall = Stall::start(context, if context == "softirq" { softirq_ms } else { 0 });
         let open = kspan.await_record(&[("kind", context), ("name", name)]);
         open.assert_frame(&format!("kspan_stall_{context}"));
         drop(stall);

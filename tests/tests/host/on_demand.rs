@@ -1,4 +1,4 @@
-//! `--syscalls on-demand`: no syscall hook until samples keep finding one call.
+//! `--syscalls on-demand`: samples find the long calls, whichever proof this kernel offers.
 
 use std::time::Instant;
 
@@ -18,7 +18,7 @@ fn attachments(kspan: &Daemon) -> usize {
 }
 
 #[test]
-fn a_long_call_is_reported_live_as_an_estimate_and_then_the_hook_comes_off() {
+fn a_long_call_is_reported_live_as_an_estimate_and_leaves_no_hook_attached() {
     let always = attachments(&Daemon::run(&[]));
     let kspan = Daemon::run(&[MODE, "--comm=ks-urandom"]);
     assert_eq!(attachments(&kspan), always - 2);
@@ -34,13 +34,12 @@ fn a_long_call_is_reported_live_as_an_estimate_and_then_the_hook_comes_off() {
 }
 
 #[test]
-fn a_storm_of_identical_calls_is_suspected_at_a_bounded_rate_and_never_reported() {
+fn a_storm_of_identical_calls_is_never_reported_and_seldom_hooked() {
     let started = Instant::now();
     let pauses = PauseDetector::start();
     let mut kspan = Daemon::run(&[MODE, "--comm=ks-alike"]);
-    let _storm = Running::workload("alike 600000 1024");
-    let probes = || kspan.metrics().sum("kspan_syscall_probes_total", &[]);
-    wait_for("the storm to be suspected", || (probes() >= 6.0).then_some(()));
-    assert!(probes() <= 1.0 + started.elapsed().as_secs_f64() * 2.5);
+    perform("alike 3000 1024");
+    let probes = kspan.metrics().sum("kspan_syscall_probes_total", &[]);
+    assert!(probes <= 1.0 + started.elapsed().as_secs_f64() * 2.5);
     assert_no_alarm(&pauses.unexplained(kspan.stop()), |_| true);
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use kspan_tests::{Daemon, Record, Running, finish, shell, succeed, wait_for};
+use kspan_tests::{Daemon, Record, Running, finish, is_light, shell, succeed, wait_for};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -186,17 +186,27 @@ fn every_query_of_the_dashboard_returns_data() {
     };
     let _busy = Running::workload("kworker 600000");
     // Without the hook, a quantile of its empty histogram is not a number.
-    let has_resched = daemon.metrics().sum("kspan_hook_attached", &["resched"]) == 1.0;
+    let metrics = daemon.metrics();
+    let has_resched =
+        metrics.series("kspan_hook_attached", &["resched"]).iter().any(|(_, on)| *on == 1.0);
 
     let dashboard = Record::parse(&read("grafana/kspan.json")).0;
     let panels = dashboard["panels"].as_array().unwrap();
     let panels: Vec<_> = panels.iter().filter(|panel| panel["type"] != "row").collect();
     assert!(!panels.is_empty());
-    for target in panels.iter().flat_map(|panel| panel["targets"].as_array().unwrap()) {
-        let query = fill(&target["expr"]);
-        let is_data =
-            |value: &f64| value.is_finite() || (query.contains("resched") && !has_resched);
-        wait_for(&query, || prometheus.values(&query).iter().any(is_data).then_some(()));
+    for panel in panels {
+        for target in panel["targets"].as_array().unwrap() {
+            let query = fill(&target["expr"]);
+            if query.contains("resched") && is_light() {
+                // Grafana shows this text in place of an empty graph.
+                let excuse = panel["fieldConfig"]["defaults"]["noValue"].as_str().unwrap();
+                assert!(excuse.contains("light mode") && prometheus.values(&query).is_empty());
+                continue;
+            }
+            let is_data =
+                |value: &f64| value.is_finite() || (query.contains("resched") && !has_resched);
+            wait_for(&query, || prometheus.values(&query).iter().any(is_data).then_some(()));
+        }
     }
 
     let variables = dashboard["templating"]["list"].as_array().unwrap();

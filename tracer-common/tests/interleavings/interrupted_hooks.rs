@@ -160,6 +160,8 @@ impl<'a> Run<'a> {
             in_span: true,
             base: Origin::new(self.script.kind, NAME),
             syscall: if self.script.kind == Kind::Syscall { NAME } else { Sample::NO_SYSCALL },
+            serial: Serial::NONE,
+            softirq: SoftirqSample::default(),
             class: self.class(),
             knows_work: self.script.kind == Kind::Work,
             maybe_softirq: self.in_softirq.get(),

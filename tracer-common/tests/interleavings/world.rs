@@ -164,6 +164,8 @@ impl World {
                 ..Origin::new(Kind::Syscall, syscall.unwrap_or(0))
             },
             syscall: syscall.unwrap_or(Sample::NO_SYSCALL),
+            serial: Serial::NONE,
+            softirq: SoftirqSample::default(),
             class: Class::User,
             knows_work: false,
             maybe_softirq: self.in_softirq,

@@ -5,9 +5,11 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use aya::{Btf, Ebpf};
+use tracer_common::Layout;
 
 use super::missed::{MissCounts, MissedRuns, recursion_misses};
-use super::plan::{Attachment, Point, TwoForms, classic_forms, plan, unbearable};
+use super::plan::{Attachment, Point, TwoForms, WakeUp, classic_forms, plan, unbearable};
+use super::{Features, Mode};
 use crate::kernel;
 use crate::kernel::features::KernelFeatures;
 use crate::kernel::preemption::Preemption;
@@ -76,6 +78,37 @@ impl From<anyhow::Error> for HookOff {
     }
 }
 
+/// What decides which hooks are wanted, besides the kernel.
+#[derive(Clone, Copy, Default)]
+pub struct Selection {
+    pub features: Features,
+    pub watching: bool,
+    /// Whether only a hook on syscall exits can tell one call from many.
+    pub needs_exit_hook: bool,
+}
+
+impl Selection {
+    fn wants(&self, attachment: &Attachment, layout: &Layout) -> bool {
+        let Features { mode, syscalls_on_demand, command_only, .. } = self.features;
+        match (attachment.hook, attachment.event) {
+            (hook, _) if layout.recording != 0 => super::recorder::HOOKS.contains(&hook),
+            (_, Some(TwoForms::SyscallEntry)) => !syscalls_on_demand,
+            // On demand it stays in the plan, so that the full mode's metrics are always the same.
+            (_, Some(TwoForms::SyscallExit)) => {
+                !syscalls_on_demand || self.needs_exit_hook || mode == Mode::Full
+            }
+            (Hook::Softirq, _) => layout.samples_softirqs == 0,
+            (Hook::Resched, _) => mode == Mode::Full,
+            _ => match attachment.wake_up {
+                Some(WakeUp::Ordinary) => layout.uses_sched_info == 0,
+                // It also hands on the mark of `--command-only`.
+                Some(WakeUp::First) => layout.uses_sched_info == 0 || command_only,
+                None => true,
+            },
+        }
+    }
+}
+
 pub struct Hooks {
     /// Each family that is wanted, with the reason if it is off.
     pub outcomes: BTreeMap<Hook, Result<(), HookOff>>,
@@ -95,8 +128,7 @@ impl Hooks {
         ebpf: &mut Ebpf,
         kernel_features: &KernelFeatures,
         preemption: &Preemption,
-        on_demand: bool,
-        watching: bool,
+        selection: Selection,
     ) -> Result<Self> {
         let kernel = Btf::from_sys_fs().context("cannot read the kernel's BTF")?;
         let mut plan = plan(kernel_features, &kernel);
@@ -110,13 +142,8 @@ impl Hooks {
             }
         }
         plan.extend(two_forms);
-        if kernel_features.layout.recording != 0 {
-            plan.retain(|attachment| super::recorder::HOOKS.contains(&attachment.hook));
-        }
-        if on_demand {
-            plan.retain(|attachment| attachment.event != Some(TwoForms::SyscallEntry));
-        }
-        if watching {
+        plan.retain(|attachment| selection.wants(attachment, &kernel_features.layout));
+        if selection.watching {
             plan.push(Attachment::new(
                 Hook::Watch,
                 "kspan_watch_switch",
@@ -130,12 +157,15 @@ impl Hooks {
         outcomes.extend(
             unbearable(kernel_features).into_iter().map(|(hook, reason)| (hook, Err(reason))),
         );
+        if selection.features.mode == Mode::Light {
+            outcomes.remove(&Hook::Resched);
+        }
         let mut hooks = Self {
             outcomes,
             classic_failure,
             refused: BTreeSet::new(),
             plan,
-            on_demand,
+            on_demand: selection.features.syscalls_on_demand,
             missed: MissCounts::default(),
             tracefs,
         };

@@ -34,8 +34,17 @@ pub struct Attachment {
     point: Point,
     /// Set if the program has another form.
     pub event: Option<TwoForms>,
+    /// Set if the point is a wake-up.
+    pub wake_up: Option<WakeUp>,
     /// Set while the program is attached.
     link: Option<Link>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WakeUp {
+    Ordinary,
+    /// That of a new task.
+    First,
 }
 
 /// The events that have a program in two forms. The BTF form is cheaper, but the kernel drops its
@@ -71,7 +80,14 @@ impl TwoForms {
             Self::SyscallEntry => "kspan_sys_enter",
         };
         let (hook, _, name) = self.tracepoint();
-        Attachment { hook, program, point: Point::Btf(name), event: Some(self), link: None }
+        Attachment {
+            hook,
+            program,
+            point: Point::Btf(name),
+            event: Some(self),
+            wake_up: None,
+            link: None,
+        }
     }
 
     fn classic_form(self, tracefs: &Tracefs) -> Result<Attachment> {
@@ -83,7 +99,7 @@ impl TwoForms {
         };
         let (hook, group, name) = self.tracepoint();
         let point = Point::Classic(tracefs.event_id(&format!("{group}/{name}"))?);
-        Ok(Attachment { hook, program, point, event: Some(self), link: None })
+        Ok(Attachment { hook, program, point, event: Some(self), wake_up: None, link: None })
     }
 }
 
@@ -132,8 +148,8 @@ pub fn plan(kernel_features: &KernelFeatures, kernel: &Btf) -> Vec<Attachment> {
     let raw = |hook, program, name: &str| Attachment::new(hook, program, Point::Raw(name.into()));
     let mut plan = vec![
         btf(Hook::Sched, "kspan_switch", "sched_switch"),
-        btf(Hook::Sched, "kspan_wakeup", "sched_wakeup"),
-        btf(Hook::Sched, "kspan_wakeup_new", "sched_wakeup_new"),
+        btf(Hook::Sched, "kspan_wakeup", "sched_wakeup").at(WakeUp::Ordinary),
+        btf(Hook::Sched, "kspan_wakeup_new", "sched_wakeup_new").at(WakeUp::First),
         raw(Hook::Hardirq, "kspan_irq_exit", "irq_handler_exit"),
         btf(Hook::Hardirq, "kspan_irq_entry", "irq_handler_entry"),
         btf(Hook::Hrtimer, "kspan_hrtimer", "hrtimer_expire_entry"),
@@ -166,7 +182,12 @@ pub fn plan(kernel_features: &KernelFeatures, kernel: &Btf) -> Vec<Attachment> {
 
 impl Attachment {
     pub fn new(hook: Hook, program: &'static str, point: Point) -> Self {
-        Self { hook, program, point, event: None, link: None }
+        Self { hook, program, point, event: None, wake_up: None, link: None }
+    }
+
+    fn at(mut self, wake_up: WakeUp) -> Self {
+        self.wake_up = Some(wake_up);
+        self
     }
 
     pub fn is_classic(&self) -> bool {

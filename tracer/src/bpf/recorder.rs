@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use tracer_common::recording::{Key, Site, Stack, TABLE_ENTRIES, Tally};
 use tracer_common::{Layout, Loss};
 
+use super::hooks::Selection;
 use super::hooks::{Hook, Hooks};
 use super::{MapSizes, Plain, Resolution, Shared, default_max_tasks, load_maps, take_map};
 use crate::kernel::features::KernelFeatures;
@@ -69,7 +70,7 @@ impl Recorder {
         let sizes = MapSizes { slots, ring_bytes: RING_BYTES, tasks, watching_tasks: 1 };
         let load = |kernel_features: &KernelFeatures| {
             let mut ebpf = load_maps(kernel_features.layout, sizes)?;
-            let hooks = Hooks::load(&mut ebpf, kernel_features, preemption, false, false)?;
+            let hooks = Hooks::load(&mut ebpf, kernel_features, preemption, Selection::default())?;
             anyhow::Ok((ebpf, hooks))
         };
         let (mut ebpf, hooks) = load(&kernel_features).or_else(|error| {

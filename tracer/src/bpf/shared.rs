@@ -119,6 +119,10 @@ impl Shared {
         self.settings.word(offset_of!(Settings, guest_entries_seen)).store(1, Relaxed);
     }
 
+    pub fn set_kstack_offset_moves(&self) {
+        self.settings.word(offset_of!(Settings, kstack_offset_moves)).store(1, Relaxed);
+    }
+
     pub fn set_fault_entries(&self, ranges: &[AddressRange]) {
         // The first range's length says that all are known, so it is written last.
         for (index, range) in ranges.iter().enumerate().take(2).rev() {

@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 
+use crate::bpf::Mode;
 use crate::config::{Config, DaemonFlags, WatchFlags};
 use crate::daemon::health::Finding;
 use crate::daemon::{Options, Watchdog};
@@ -22,6 +23,9 @@ pub struct Check {
     /// Validate this configuration file, and check with its settings
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Check this mode [default: that of the settings]
+    #[arg(long)]
+    mode: Option<Mode>,
     /// Validate this file of TLS and password settings
     #[arg(long = "web.config.file", value_name = "FILE")]
     web_config_file: Option<PathBuf>,
@@ -45,7 +49,7 @@ impl Check {
             return stdout::write(DEFAULT_RULES).map(|()| ExitCode::SUCCESS);
         }
         let mut config = Config::load(
-            &WatchFlags { config: self.config, ..WatchFlags::default() },
+            &WatchFlags { config: self.config, mode: self.mode, ..WatchFlags::default() },
             &DaemonFlags::default(),
         )?;
         config.web.config_file = self.web_config_file.or(config.web.config_file);

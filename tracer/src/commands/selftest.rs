@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::bpf::Features;
+use crate::bpf::Mode;
 use crate::config::{Config, DaemonFlags, WatchFlags};
 use crate::daemon::health::Dropped;
 use crate::daemon::sinks::Sink;
@@ -19,14 +19,23 @@ use crate::text::units::{nanos, readable};
 
 /// Long enough to pass the default limit with room to spare, here and in a running daemon.
 const STALL: Duration = Duration::from_millis(400);
+/// Without hooks, the start and the end of the call go unseen, and must be a small part of it.
+const SAMPLED_STALL: Duration = Duration::from_millis(1500);
 const BUFFER_BYTES: usize = 2 << 20;
 const MAX_PIECES: usize = 1023;
 
-pub fn run() -> Result<ExitCode> {
+#[derive(clap::Args)]
+pub struct Selftest {
+    /// Test this mode [default: full]
+    #[arg(long)]
+    mode: Option<Mode>,
+}
+
+pub fn run(command: &Selftest) -> Result<ExitCode> {
     // Pids differ in a namespace, so the filter goes by a name of our own.
     let name = format!("kspan-test-{:04x}", kernel::now_ns() as u16);
     let config = Config::load(
-        &WatchFlags { comm: vec![name.clone()], ..WatchFlags::default() },
+        &WatchFlags { comm: vec![name.clone()], mode: command.mode, ..WatchFlags::default() },
         &DaemonFlags::default(),
     )?;
     let (sender, reported) = crossbeam_channel::unbounded();
@@ -34,13 +43,14 @@ pub fn run() -> Result<ExitCode> {
         vec![Sink::new(Dropped::Output, move |incident| Ok(sender.send(incident.clone())?))];
     let watchdog = Watchdog::start(Options {
         policy: config.policy,
-        features: Features::default(),
+        features: config.features,
         sinks,
         fold: false,
     })?;
     watchdog.warn_of_blind_spots();
 
-    let stalled = std::thread::Builder::new().name(name).spawn(stall)?.join();
+    let length = if config.features.syscalls_on_demand { SAMPLED_STALL } else { STALL };
+    let stalled = std::thread::Builder::new().name(name).spawn(move || stall(length))?.join();
     watchdog.stop();
     let cpu_ns = nanos(stalled.ok().context("the test thread failed")??);
     let records: Vec<_> = reported.try_iter().filter(|incident| incident.name == "readv").collect();
@@ -73,7 +83,7 @@ pub fn run() -> Result<ExitCode> {
 }
 
 /// Reads random bytes into one small buffer, many times over in a single call, and returns that call's CPU time.
-fn stall() -> Result<Duration> {
+fn stall(length: Duration) -> Result<Duration> {
     let random = File::open("/dev/urandom").context("cannot open /dev/urandom")?;
     let mut buffer = vec![1u8; BUFFER_BYTES];
     let mut read = |pieces: usize| {
@@ -92,7 +102,7 @@ fn stall() -> Result<Duration> {
         Ok(thread_cpu_time() - started)
     };
     let each = read(1)?.min(read(1)?).min(read(1)?);
-    read((STALL.div_duration_f64(each).ceil() as usize).clamp(1, MAX_PIECES))
+    read((length.div_duration_f64(each).ceil() as usize).clamp(1, MAX_PIECES))
 }
 
 fn thread_cpu_time() -> Duration {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 
 use super::Syscalls;
+use crate::bpf::Mode;
 use crate::incident::Format;
 use crate::policy::value::{Interval, OneOrMany};
 use crate::policy::{Rule, Watch};
@@ -28,6 +29,7 @@ pub struct File {
     pub comm: OneOrMany<String>,
     pub cgroup: OneOrMany<String>,
     pub watch: OneOrMany<Watch>,
+    pub mode: Option<Mode>,
     pub syscalls: Option<Syscalls>,
     #[serde(deserialize_with = "super::max_tasks")]
     pub max_tasks: Option<u32>,

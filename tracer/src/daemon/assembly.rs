@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam_channel::{Receiver, Sender, select};
@@ -32,6 +33,8 @@ pub struct Assembly {
     reports: Queue<Report>,
     status: Arc<Status>,
     host: Host,
+    /// While long syscalls cannot be seen, the moment from which that is still to be counted.
+    blind_from_ns: Option<u64>,
 }
 
 impl Assembly {
@@ -48,6 +51,7 @@ impl Assembly {
             limiter: fold.then(RepeatLimiter::default),
             reports,
             status,
+            blind_from_ns: None,
             host: Host {
                 now_ns: 0,
                 now: SystemTime::UNIX_EPOCH,
@@ -128,9 +132,9 @@ impl Assembly {
         let mut observation = decode::record(record, &mut self.naming.symbols, &self.status);
         observation.on_nohz_full_cpu =
             !self.configured.sample_nohz_full && self.status.nohz_full_cpus.contains(&record.cpu);
-        let is_sampled_fault = observation.key.kind == Kind::Fault && record.event == Event::Sample;
-        if is_sampled_fault && observation.shows_long_work() {
-            self.note_length(Kind::Fault, observation.times.current.kernel_ns);
+        let is_unproven = observation.needs_stack_proof() && record.event == Event::Sample;
+        if is_unproven && observation.shows_long_work() {
+            self.note_length(observation.key.kind, observation.times.current.kernel_ns);
         }
         self.refresh_host();
         for report in self.assembler.observe(observation, &self.host) {
@@ -141,6 +145,7 @@ impl Assembly {
     fn tick(&mut self) {
         self.status.heartbeats.beat(Thread::Assembler);
         self.refresh_host();
+        self.count_blind_time();
         let mut reports = self.read_storms();
         reports.extend(self.assembler.expire(&self.host));
         reports.into_iter().for_each(|report| self.publish(report));
@@ -158,6 +163,28 @@ impl Assembly {
         }
         *self.status.open.lock() = open;
         self.status.drops.raise_to(Dropped::TooManySpans, self.assembler.crowded_out);
+    }
+
+    /// Whether a long syscall could go unseen at this moment.
+    fn is_blind(&self) -> bool {
+        // Attaching the exit hook can wait for RCU, and so for the very stall that it should confirm.
+        let awaits_hook = self.host.exits_hooked_ns.is_none() && self.assembler.has_suspect();
+        let has_unsampled_cpus =
+            !self.configured.sample_nohz_full && !self.status.nohz_full_cpus.is_empty();
+        awaits_hook || (self.status.features.syscalls_on_demand && has_unsampled_cpus)
+    }
+
+    fn count_blind_time(&mut self) {
+        /// Attaching the exit hook normally takes under half of this.
+        const GRACE_NS: u64 = 1_000_000_000;
+        if !self.is_blind() {
+            self.blind_from_ns = None;
+            return;
+        }
+        let now_ns = self.host.now_ns;
+        let from_ns = self.blind_from_ns.get_or_insert(now_ns + GRACE_NS);
+        self.status.blind_ns.fetch_add(now_ns.saturating_sub(*from_ns), Relaxed);
+        *from_ns = now_ns.max(*from_ns);
     }
 
     fn read_storms(&mut self) -> Vec<Report> {

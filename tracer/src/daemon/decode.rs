@@ -10,7 +10,7 @@ use tracer_common::{
 use super::Status;
 use crate::bpf::Shared;
 use crate::detect::{Observation, SpanKey, Storm};
-use crate::incident::{AFTER_INTERRUPT, DYING_OF_SIGNAL, Frame, Task};
+use crate::incident::{DYING_OF_SIGNAL, Frame, Task, bare_function};
 use crate::kernel::names;
 use crate::symbols::kernel::KernelSymbols;
 use crate::symbols::own_frames;
@@ -36,7 +36,7 @@ fn name(
     let name = match (origin.kind, origin.name) {
         (Kind::Return, NAME_SIGNAL) => DYING_OF_SIGNAL.into(),
         (Kind::Return, NAME_EXIT_GROUP) => "exit_group".into(),
-        (Kind::Return, NAME_INTERRUPT) => AFTER_INTERRUPT.into(),
+        (Kind::Return, NAME_INTERRUPT) => "interrupt".into(),
         (Kind::Syscall | Kind::Return, number) => names::syscall(number, compat),
         (Kind::Hardirq, vector @ ..=0xff) => names::vector(vector),
         (Kind::Hardirq | Kind::Work, address) => function(address),
@@ -63,7 +63,14 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
     if span.under_interrupt {
         own_frames::drop_interrupt(&mut stack);
     }
-    let (name, mut handler) = name(&span.origin, record.compat, &task.comm, symbols);
+    let mut origin = span.origin;
+    if origin.kind == Kind::Softirq && origin.estimated {
+        // With no hook, the programs can only guess at the vector.
+        let functions = stack.iter().map(|frame| bare_function(&frame.function));
+        origin.name =
+            functions.filter_map(names::softirq_of_handler).next_back().unwrap_or(origin.name);
+    }
+    let (name, mut handler) = name(&origin, record.compat, &task.comm, symbols);
     if record.event == Event::Function {
         handler =
             status.watched().get(span.origin.detail as usize).map(|watch| watch.frame.clone());
@@ -88,6 +95,7 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
         times: span.times,
         estimated: span.origin.estimated,
         rests_on_samples: span.rests_on_samples(),
+        rests_on_registers: span.rests_on_registers(),
         needs_exit_hook: span.needs_exit_hook(),
         vcpu: span.origin.vcpu,
         all_cpus_stalled: unsampled_ns > 0
@@ -147,6 +155,7 @@ pub fn storm(storm: &Storm, symbols: &mut KernelSymbols) -> Observation {
         },
         estimated: true,
         rests_on_samples: false,
+        rests_on_registers: false,
         needs_exit_hook: false,
         vcpu: false,
         all_cpus_stalled: false,

@@ -16,6 +16,7 @@ use self::family::Families;
 pub use self::incidents::{CulpritTime, IncidentMetrics, Now};
 pub use self::longest::Longest;
 pub use self::usage::UsageMetrics;
+use crate::bpf::Mode;
 use crate::daemon::Status;
 use crate::daemon::health::Thread;
 use crate::text::units::seconds;
@@ -38,7 +39,14 @@ fn spans(families: &mut Families, status: &Status, stats: &Stats) {
         "kspan_span_seconds",
         "Kernel time of each span whose start and end were both seen.",
     );
-    for kind in Kind::ALL.into_iter().filter(|kind| !matches!(kind, Kind::Fault | Kind::Return)) {
+    let is_light = status.features.mode == Mode::Light;
+    let has_hooks = |kind: &Kind| match kind {
+        Kind::Fault | Kind::Return => false,
+        Kind::Syscall => !(is_light && status.features.syscalls_on_demand),
+        Kind::Softirq => !status.samples_softirqs,
+        Kind::Hardirq | Kind::Work | Kind::Kthread => true,
+    };
+    for kind in Kind::ALL.into_iter().filter(has_hooks) {
         family.observed(&[("kind", kind.label())], &stats.spans[kind as usize]);
     }
     let longest_ns = status.longest_ns();
@@ -103,8 +111,10 @@ fn scheduler(families: &mut Families, status: &Status, stats: &Stats) {
         "kspan_resched_delay_seconds",
         "Time from a reschedule request until the scheduler runs.",
     );
-    for request in Request::ALL {
-        family.observed(&[("request", request.label())], &stats.resched[request as usize]);
+    if status.features.mode == Mode::Full {
+        for request in Request::ALL {
+            family.observed(&[("request", request.label())], &stats.resched[request as usize]);
+        }
     }
     families
         .histogram(
@@ -156,6 +166,16 @@ fn health(families: &mut Families, status: &Status, stats: &Stats) {
             "CPU time in which the sampler was due and could not run.",
         )
         .value(&[], seconds(stats.sampler_gap_ns));
+    families
+        .counter(
+            "kspan_blind_seconds_total",
+            "Time in which neither a hook nor a sample could have shown a long syscall.",
+        )
+        .value(&[], seconds(status.blind_ns.load(Ordering::Relaxed)));
+    let syscalls = if status.features.syscalls_on_demand { "on-demand" } else { "always" };
+    families
+        .gauge("kspan_mode_info", "The mode, and when syscalls are hooked.")
+        .value(&[("mode", status.features.mode.into()), ("syscalls", syscalls)], 1.0);
     if status.features.syscalls_on_demand {
         families
             .counter(

@@ -30,6 +30,10 @@ pub struct Status {
     pub(super) exits_hooked_ns: Mutex<Option<u64>>,
     /// How often the on-demand mode has hooked them.
     pub(super) syscall_probes: AtomicU64,
+    /// How long suspects have waited for that hook, beyond the usual moment.
+    pub(super) blind_ns: AtomicU64,
+    /// Whether softirqs have no hooks.
+    pub(super) samples_softirqs: bool,
     pub(super) policy: Mutex<Arc<Policy>>,
     pub(super) last_reload_failed: AtomicBool,
     pub(super) preemption: Mutex<Preemption>,
@@ -62,6 +66,8 @@ impl Status {
             nohz_full_cpus: cpus::list("nohz_full").unwrap_or_default(),
             exits_hooked_ns: Mutex::new(None),
             syscall_probes: AtomicU64::new(0),
+            blind_ns: AtomicU64::new(0),
+            samples_softirqs: probes.kernel_features.layout.samples_softirqs != 0,
             policy: Mutex::new(Arc::new(policy)),
             last_reload_failed: AtomicBool::new(false),
             preemption: Mutex::new(preemption),

@@ -2,7 +2,7 @@
 
 use tracer_common::{Event, Kind, Times};
 
-use crate::incident::{AFTER_INTERRUPT, Frame, Task, UNRESOLVED, bare_function};
+use crate::incident::{Frame, Task, UNRESOLVED, bare_function};
 
 /// The functions under which a fault, or a return from an interrupt, does work that can take long.
 const LONG_WORK: [&str; 9] = [
@@ -38,6 +38,8 @@ pub struct Observation {
     pub estimated: bool,
     /// Between two samples the task may have left the span, so only a sample's times hold.
     pub rests_on_samples: bool,
+    /// Nothing but identical user registers says that its samples are of one entry.
+    pub rests_on_registers: bool,
     /// Without the syscall exit hook, it may be a run of identical short spans.
     pub needs_exit_hook: bool,
     pub vcpu: bool,
@@ -53,11 +55,7 @@ impl Observation {
     /// Whether the span was known to be one entry only by its registers, which is no proof. A tight
     /// loop around an instruction that the kernel emulates has the same registers at every entry.
     pub fn needs_stack_proof(&self) -> bool {
-        match self.key.kind {
-            Kind::Fault => true,
-            Kind::Return => self.name == AFTER_INTERRUPT,
-            _ => false,
-        }
+        self.rests_on_registers && !self.needs_exit_hook
     }
 
     /// Whether the stack shows work that can take long. If symbols are hidden, any stack may.

@@ -14,6 +14,8 @@ const TYPEDEF: u32 = 8;
 const VOLATILE: u32 = 9;
 const CONST: u32 = 10;
 const FUNC: u32 = 12;
+const VARIABLE: u32 = 14;
+const SECTION: u32 = 15;
 const POINTER: u32 = 2;
 /// No real type nests this deep; a damaged file may have a cycle.
 const DEEPEST: u32 = 16;
@@ -128,6 +130,17 @@ impl Btf {
         let at =
             constants.find(|&at| self.word(at).and_then(|at| self.name(at)) == Some(constant))?;
         self.word(at + 4)
+    }
+
+    /// Where a per-CPU variable lies among each CPU's copies of them all.
+    pub fn per_cpu_offset(&self, variable: &str) -> Option<u32> {
+        let is_per_cpu = |found: &Type| self.name(found.name_at) == Some(".data..percpu");
+        let section = self.of_kind(SECTION).find(is_per_cpu)?;
+        (0..section.members).find_map(|index| {
+            let at = section.members_at + 12 * index;
+            let found = self.by_id(self.word(at)?).filter(|found| found.kind == VARIABLE)?;
+            (self.name(found.name_at)? == variable).then(|| self.word(at + 4))?
+        })
     }
 
     /// How many arguments a tracepoint has; `None` if there is no such tracepoint.

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow, bail};
 use tracer_common::Layout;
 
-use super::btf::{self, Btf};
+use super::btf::{self, Btf, Structs};
 use super::hazards::Hazards;
 use super::{Unsupported, cgroups};
 
@@ -43,6 +43,19 @@ impl KernelFeatures {
     /// Whether incidents can say in which cgroup their task is.
     pub fn knows_cgroups(&self) -> bool {
         self.layout.can_read_memory != 0 && self.layout.task_cgroups != 0
+    }
+
+    /// Whether the kernel's own accounts of run-queue waits can take the place of a wake-up hook.
+    pub fn has_sched_info(&self) -> bool {
+        self.layout.task_run_delay != 0
+    }
+
+    /// Whether a sample can tell that a softirq is running, and whether it is still the same one.
+    pub fn can_sample_softirqs(&self) -> bool {
+        let layout = &self.layout;
+        let nesting =
+            [layout.task_softirq_count, layout.task_preempt_count, layout.cpu_preempt_count];
+        layout.can_read_memory != 0 && layout.cpu_softirq_counts != 0 && nesting != [0; 3]
     }
 
     fn of(btf: &Btf) -> Result<Self> {
@@ -153,6 +166,7 @@ impl KernelFeatures {
             layout.sample_event = event;
             layout.event_interrupts = interrupts;
         }
+        find_serials(&mut layout, btf, &structs);
         let v1_controller = cgroups::v1_controller().and_then(|name| {
             Some((name, btf.enum_value("cgroup_subsys_id", &format!("{name}_cgrp_id"))?))
         });
@@ -195,6 +209,38 @@ impl KernelFeatures {
             cgroup_controller: v1_controller.map(|(name, _)| name),
         })
     }
+}
+
+/// Finds what lets kspan do without hooks on syscalls, softirqs and wake-ups.
+fn find_serials(layout: &mut Layout, btf: &Btf, structs: &Structs) {
+    if structs.offset("perf_event_attr.defer_callchain").is_some() {
+        layout.task_entry_id = structs.offset("task_struct.unwind_info.id.id").unwrap_or(0);
+    }
+    layout.task_kstack_offset = structs.offset("task_struct.kstack_offset").unwrap_or(0);
+    // The rest is reached through a run queue.
+    if layout.task_cfs_rq == 0 {
+        return;
+    }
+    if let (Some(clock), Some(delay), Some(queued)) = (
+        structs.offset("rq.clock"),
+        structs.offset("task_struct.sched_info.run_delay"),
+        structs.offset("task_struct.sched_info.last_queued"),
+    ) {
+        layout.rq_clock = clock;
+        layout.task_run_delay = delay;
+        layout.task_last_queued = queued;
+    }
+    let Some(run_queue) = btf.per_cpu_offset("runqueues") else { return };
+    let distance = |variable: &str, field: Option<&str>| {
+        let within = field.map_or(Some(0), |path| structs.offset(path))?;
+        Some((btf.per_cpu_offset(variable)? + within).wrapping_sub(run_queue))
+    };
+    let kstack_offset = distance("kstack_rnd_state", None).or(distance("kstack_offset", None));
+    layout.cpu_kstack_offset = kstack_offset.unwrap_or(0);
+    // Linux 6.2 to 6.14 keep the count in a struct.
+    let in_struct = distance("pcpu_hot", Some("pcpu_hot.preempt_count"));
+    layout.cpu_preempt_count = distance("__preempt_count", None).or(in_struct).unwrap_or(0);
+    layout.cpu_softirq_counts = distance("kstat", Some("kernel_stat.softirqs")).unwrap_or(0);
 }
 
 /// Under FRED, every event enters through one stub, so the return address says nothing.

@@ -39,6 +39,24 @@ pub fn softirq(vector: u64) -> &'static str {
     NAMES.get(vector as usize).unwrap_or(&"unknown")
 }
 
+/// The vector of the softirq that a function handles. Some handlers end in a jump to another
+/// function, which then takes their place on the stack.
+pub fn softirq_of_handler(function: &str) -> Option<u64> {
+    Some(match function {
+        "tasklet_hi_action" => 0,
+        "run_timer_softirq" | "__run_timers" => 1,
+        "net_tx_action" => 2,
+        "net_rx_action" => 3,
+        "blk_done_softirq" | "blk_complete_reqs" => 4,
+        "irq_poll_softirq" => 5,
+        "tasklet_action" | "tasklet_action_common" => 6,
+        "sched_balance_softirq" | "run_rebalance_domains" | "rebalance_domains" => 7,
+        "hrtimer_run_softirq" => 8,
+        "rcu_core_si" | "rcu_core" => 9,
+        _ => return None,
+    })
+}
+
 pub const IRQ_WORK_VECTOR: u64 = 0xf6;
 
 /// x86's system vectors, under the names of their tracepoints.

@@ -12,13 +12,49 @@ const IOC_ENABLE: libc::Ioctl = libc::_IO(b'$' as u32, 0);
 const IOC_PERIOD: libc::Ioctl = libc::_IOW::<u64>(b'$' as u32, 4);
 const IOC_SET_BPF: libc::Ioctl = libc::_IOW::<u32>(b'$' as u32, 8);
 
+/// The attributes of an event that starts disabled.
+fn attributes(kind: perf_type_id, config: u64, period: u64) -> perf_event_attr {
+    // SAFETY: the struct is all integers, and zero is each one's default.
+    let mut attributes: perf_event_attr = unsafe { std::mem::zeroed() };
+    attributes.size = size_of_val(&attributes) as u32;
+    attributes.type_ = kind as u32;
+    attributes.config = config;
+    attributes.__bindgen_anon_1.sample_period = period;
+    attributes.set_disabled(1);
+    attributes
+}
+
+fn timer_attributes(period_ns: u64) -> perf_event_attr {
+    let clock = perf_sw_ids::PERF_COUNT_SW_CPU_CLOCK as u64;
+    attributes(perf_type_id::PERF_TYPE_SOFTWARE, clock, period_ns)
+}
+
 pub struct PerfEvent(File);
 
 impl PerfEvent {
     /// Runs `program` every `period_ns` on one CPU.
     pub fn timer(cpu: u32, period_ns: u64, program: BorrowedFd) -> io::Result<Self> {
-        let clock = perf_sw_ids::PERF_COUNT_SW_CPU_CLOCK as u64;
-        let event = Self::open(perf_type_id::PERF_TYPE_SOFTWARE, clock, period_ns, cpu, program)?;
+        let event = Self::open(&timer_attributes(period_ns), cpu)?;
+        event.ioctl(IOC_SET_BPF, program.as_raw_fd() as usize)?;
+        event.ioctl(IOC_ENABLE, 0)?;
+        Ok(event)
+    }
+
+    /// Every `period_ns`, has the kernel give an id to the kernel entry that one CPU is in.
+    ///
+    /// It does that for any sample whose user stack is put off until the return to user mode. The
+    /// event has no buffer, so the samples themselves go nowhere.
+    pub fn entry_stamper(cpu: u32, period_ns: u64) -> io::Result<Self> {
+        const SAMPLE_CALLCHAIN: u64 = 1 << 5;
+        /// Aya's bindings are older than this flag.
+        const DEFER_CALLCHAIN_BIT: usize = 38;
+        let mut attributes = timer_attributes(period_ns);
+        attributes.sample_type = SAMPLE_CALLCHAIN;
+        attributes.set_exclude_user(1);
+        attributes.set_exclude_idle(1);
+        attributes.set_exclude_callchain_kernel(1);
+        attributes._bitfield_1.set_bit(DEFER_CALLCHAIN_BIT, true);
+        let event = Self::open(&attributes, cpu)?;
         event.ioctl(IOC_ENABLE, 0)?;
         Ok(event)
     }
@@ -29,30 +65,19 @@ impl PerfEvent {
         // Opening an event for a task would wait for RCU, and opening one for a CPU does not.
         // The program stays attached even if this CPU goes offline.
         let cpu = rustix::thread::sched_getcpu() as u32;
-        Self::open(perf_type_id::PERF_TYPE_TRACEPOINT, id, 1, cpu, program)
+        let event = Self::open(&attributes(perf_type_id::PERF_TYPE_TRACEPOINT, id, 1), cpu)?;
+        event.ioctl(IOC_SET_BPF, program.as_raw_fd() as usize)?;
+        Ok(event)
     }
 
-    fn open(
-        kind: perf_type_id,
-        config: u64,
-        period: u64,
-        cpu: u32,
-        program: BorrowedFd,
-    ) -> io::Result<Self> {
+    fn open(attributes: &perf_event_attr, cpu: u32) -> io::Result<Self> {
         const ANY_TASK: i32 = -1;
         const NO_GROUP: i32 = -1;
-        // SAFETY: the struct is all integers, and zero is each one's default.
-        let mut attr: perf_event_attr = unsafe { std::mem::zeroed() };
-        attr.size = size_of_val(&attr) as u32;
-        attr.type_ = kind as u32;
-        attr.config = config;
-        attr.__bindgen_anon_1.sample_period = period;
-        attr.set_disabled(1);
-        // SAFETY: `attr` outlives the call.
+        // SAFETY: the attributes outlive the call.
         let fd = unsafe {
             libc::syscall(
                 libc::SYS_perf_event_open,
-                &raw const attr,
+                std::ptr::from_ref(attributes),
                 ANY_TASK,
                 cpu,
                 NO_GROUP,
@@ -63,9 +88,7 @@ impl PerfEvent {
             return Err(io::Error::last_os_error());
         }
         // SAFETY: the descriptor is new, and nothing else owns it.
-        let event = Self(unsafe { File::from_raw_fd(fd as i32) });
-        event.ioctl(IOC_SET_BPF, program.as_raw_fd() as usize)?;
-        Ok(event)
+        Ok(Self(unsafe { File::from_raw_fd(fd as i32) }))
     }
 
     /// This also restarts a timer that perf has throttled.

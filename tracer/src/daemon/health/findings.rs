@@ -3,7 +3,7 @@
 use caps::Capability;
 
 use super::Finding;
-use crate::bpf::{HookOff, Probes};
+use crate::bpf::{HookOff, Mode, Probes, Proof};
 use crate::kernel::preemption::{Preemption, UNKNOWN};
 use crate::kernel::{self, cpus, machine, privileges};
 use crate::policy::Policy;
@@ -75,9 +75,11 @@ pub fn findings(
 ) -> Vec<Finding> {
     let kernel = format!("{} on {}, with BTF", kernel::release(), std::env::consts::ARCH);
     let mut findings = vec![Finding::ok("kernel", kernel), preemption_model(preemption)];
+    findings.push(mode(probes));
     findings.extend(hooks(probes));
-    findings.extend(syscalls(probes));
-    findings.push(sampler(access, policy));
+    findings.push(syscalls(probes));
+    findings.push(proof(probes));
+    findings.push(sampler(probes, access, policy));
     findings.push(access.kernel_stacks.clone());
     findings.push(access.user_stacks.clone());
     findings.extend(oddities(probes, access, policy));
@@ -111,14 +113,29 @@ fn hooks(probes: &Probes) -> Vec<Finding> {
     findings
 }
 
-fn syscalls(probes: &Probes) -> Vec<Finding> {
+/// What the light mode must hook all the same, if anything.
+fn mode(probes: &Probes) -> Finding {
+    if probes.features.mode == Mode::Full {
+        return Finding::ok("mode", "full");
+    }
+    let layout = &probes.kernel_features.layout;
+    let kept = match (layout.samples_softirqs, layout.uses_sched_info) {
+        (1.., 1..) => return Finding::ok("mode", "light"),
+        (0, 0) => "softirqs and wake-ups",
+        (0, _) => "softirqs",
+        (_, 0) => "wake-ups",
+    };
+    let reason = match probes.watched() {
+        [] => "this kernel does not show them otherwise",
+        _ => "a function is watched",
+    };
+    Finding::ok("mode", format!("light, but with hooks on {kept}, since {reason}"))
+}
+
+fn syscalls(probes: &Probes) -> Finding {
     const SUBJECT: &str = "syscalls";
-    let mut findings = vec![match probes.classic_hooks() {
-        Ok(true) => Finding::ok(
-            SUBJECT,
-            "classic tracepoints, since this kernel can drop the events of BTF ones",
-        ),
-        Ok(false) => Finding::ok(SUBJECT, "BTF tracepoints"),
+    let is_hooked = !probes.features.syscalls_on_demand || probes.proof == Proof::ExitHook;
+    match probes.classic_hooks() {
         Err(reason) => Finding::degraded(
             SUBJECT,
             format!(
@@ -126,25 +143,49 @@ fn syscalls(probes: &Probes) -> Vec<Finding> {
                  tracefs at /sys/kernel/tracing"
             ),
         ),
-    }];
-    if probes.features.syscalls_on_demand {
-        let detail = "syscalls are found by samples, and hooked only to confirm one";
-        findings.push(Finding::ok("on demand", detail));
+        Ok(_) if !is_hooked => Finding::ok(SUBJECT, "no hook; samples find the long ones"),
+        Ok(true) => Finding::ok(
+            SUBJECT,
+            "classic tracepoints, since this kernel can drop the events of BTF ones",
+        ),
+        Ok(false) => Finding::ok(SUBJECT, "BTF tracepoints"),
     }
-    findings
 }
 
-fn sampler(access: &Access, policy: &Policy) -> Finding {
+/// How two samples are known to be of one entry into the kernel.
+fn proof(probes: &Probes) -> Finding {
+    const SUBJECT: &str = "same entry";
+    match probes.proof {
+        Proof::EntryId => Finding::ok(SUBJECT, "proven by the kernel's id for each entry"),
+        Proof::StackOffset => Finding::ok(
+            SUBJECT,
+            "proven for a syscall by its random stack offset, and for a fault by its stack",
+        ),
+        Proof::ExitHook if probes.features.syscalls_on_demand => Finding::degraded(
+            SUBJECT,
+            "a suspect syscall must be confirmed by a hook, so those under 1 s can be missed, and \
+             attaching the hook can wait for a stall; boot with randomize_kstack_offset=on",
+        ),
+        Proof::ExitHook => {
+            Finding::ok(SUBJECT, "proven for a syscall by its hooks, and for a fault by its stack")
+        }
+    }
+}
+
+fn sampler(probes: &Probes, access: &Access, policy: &Policy) -> Finding {
     let unsampled = access.nohz_full_cpus;
     if unsampled == 0 || policy.sample_nohz_full {
         let period = readable(policy.resolution().period_ns);
         return Finding::ok("sampler", format!("every {period}"));
     }
+    let lack = match probes.features.syscalls_on_demand {
+        true => "no reports of syscalls at all",
+        false => "no stacks, live reports or lockups",
+    };
     Finding::degraded(
         "sampler",
         format!(
-            "{unsampled} nohz_full CPUs have no stacks, live reports or lockups; set \
-             sample_nohz_full to interrupt them too"
+            "{unsampled} nohz_full CPUs have {lack}; set sample_nohz_full to interrupt them too"
         ),
     )
 }

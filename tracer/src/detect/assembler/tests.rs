@@ -37,6 +37,7 @@ impl Bench {
             times: Times::default(),
             estimated: false,
             rests_on_samples: false,
+            rests_on_registers: kind == Kind::Fault || name == "interrupt",
             needs_exit_hook: false,
             vcpu: false,
             all_cpus_stalled: false,

@@ -1,0 +1,51 @@
+//! How samples tell one long syscall from many short ones on this kernel.
+
+use anyhow::Result;
+use aya::programs::RawTracePoint;
+use aya::{Ebpf, RawTracePointRunOptions, TestRun};
+use tracer_common::Layout;
+
+use super::{explain_load, program};
+
+const PROGRAM: &str = "kspan_probe_kstack";
+
+/// The best comes first. `tracer-ebpf/src/serial.rs` explains the first two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proof {
+    EntryId,
+    StackOffset,
+    /// The kernel keeps nothing of use, so a hook on syscall exits must confirm each suspect.
+    ExitHook,
+}
+
+impl Proof {
+    pub fn probe(ebpf: &mut Ebpf, layout: &Layout) -> Self {
+        if layout.task_entry_id != 0 {
+            return Self::EntryId;
+        }
+        match stack_offset_moves(ebpf) {
+            Ok(true) => Self::StackOffset,
+            Ok(false) => Self::ExitHook,
+            Err(error) => {
+                log::debug!("cannot see whether syscalls have random stack offsets: {error:#}");
+                Self::ExitHook
+            }
+        }
+    }
+}
+
+/// Each run of the program is a syscall, so it should find that the state has moved.
+fn stack_offset_moves(ebpf: &mut Ebpf) -> Result<bool> {
+    const HAS_MOVED: u32 = 1;
+    /// The first run on a CPU has nothing to compare with, and a state can repeat by chance.
+    const RUNS: usize = 32;
+    let probe = program::<RawTracePoint>(ebpf, PROGRAM)?;
+    probe.load().map_err(|error| explain_load(PROGRAM, error))?;
+    let mut moves = 0;
+    for _ in 0..RUNS {
+        moves +=
+            usize::from(probe.test_run(RawTracePointRunOptions::new())?.return_value == HAS_MOVED);
+    }
+    probe.unload()?;
+    Ok(moves > RUNS / 2)
+}
