@@ -30,6 +30,11 @@ cp -a "%{kspan_tree}/." "%{buildroot}"
 %post
 systemd-sysusers kspan.conf
 if [ "$1" -eq 1 ]; then
+    # A first installation runs the light mode. An upgrade has no such file, or keeps the one it has.
+    if [ ! -e /etc/default/kspan ]; then
+        mkdir -p /etc/default
+        echo KSPAN_DEFAULT_MODE=light >/etc/default/kspan
+    fi
     systemctl --quiet enable kspan.service || true
 fi
 if [ -d /run/systemd/system ]; then
@@ -51,6 +56,9 @@ if [ "$1" -eq 0 ]; then
 fi
 
 %postun
+if [ "$1" -eq 0 ]; then
+    rm -f /etc/default/kspan
+fi
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || true
 fi

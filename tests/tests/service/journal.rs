@@ -38,7 +38,7 @@ fn a_stall_is_one_entry_for_each_record_with_symbols_and_fields() {
         ("KSPAN_KIND", "syscall"),
         ("KSPAN_TRIGGER", "kernel_time"),
         ("KSPAN_PID", &pid),
-        ("KSPAN_ESTIMATED", "false"),
+        ("KSPAN_ESTIMATED", "true"),
         ("KSPAN_PREEMPT_MODEL", "lazy"),
         ("KSPAN_CGROUP", "/system.slice/guest-session.service"),
     ]);

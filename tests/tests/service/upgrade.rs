@@ -5,7 +5,13 @@ use std::path::Path;
 
 use crate::unit::{CONFIG, PROGRAM, STATE, Unit, install, property, run};
 
+const DEFAULTS: &str = "/etc/default/kspan";
 const BOOT_LINK: &str = "/etc/systemd/system/multi-user.target.wants/kspan.service";
+
+#[track_caller]
+fn assert_mode(unit: &Unit, mode: &str) {
+    assert_eq!(unit.metrics().sum("kspan_mode_info", &[&format!(r#"mode="{mode}""#)]), 1.0);
+}
 
 #[test]
 fn an_upgrade_and_a_removal_keep_settings_and_incidents_and_a_purge_takes_them() {
@@ -15,7 +21,14 @@ fn an_upgrade_and_a_removal_keep_settings_and_incidents_and_a_purge_takes_them()
     fs::write(CONFIG, "max_kernel_time = '750ms'").unwrap();
     fs::write(&evidence, "").unwrap();
 
+    assert_mode(&unit, "light");
     install("KSPAN_NEWER_DEB");
+    assert_mode(&unit, "light");
+    // The releases that had only the full mode made no such file.
+    fs::remove_file(DEFAULTS).unwrap();
+    install("KSPAN_NEWER_DEB");
+    assert_mode(&unit, "full");
+    fs::write(DEFAULTS, "").unwrap();
     assert_eq!(property("ActiveState"), "active");
     assert_ne!(unit.pid(), pid);
     assert_eq!(unit.metrics().sum("kspan_limit_seconds", &["max_kernel_time"]), 0.75);
@@ -26,7 +39,7 @@ fn an_upgrade_and_a_removal_keep_settings_and_incidents_and_a_purge_takes_them()
     assert!(Path::new(CONFIG).exists() && evidence.exists());
 
     run("dpkg --purge kspan");
-    for path in ["/etc/kspan", STATE, BOOT_LINK] {
+    for path in ["/etc/kspan", DEFAULTS, STATE, BOOT_LINK] {
         assert!(fs::symlink_metadata(path).is_err(), "{path} is left");
     }
     assert_eq!(property("LoadState"), "not-found");
