@@ -20,10 +20,11 @@ use crate::kernel::{Kernel, Model};
 use crate::{cache, files, process, workspace};
 
 const PARTS: [&str; 4] = ["loads", "daemon", "programs", "cpus"];
-const LOADS: [&str; 6] = ["getppid", "pipe", "faults", "pgbench", "redis", "threads"];
-const CONTENDERS: [&str; 7] =
-    ["nothing", "floor", "always", "on-demand", "peers", "classic-floor", "classic"];
-const MODES: [&str; 2] = ["always", "on-demand"];
+const LOADS: [&str; 7] = ["getppid", "pipe", "faults", "interrupt", "pgbench", "redis", "threads"];
+const SERVERS: [&str; 2] = ["pgbench", "redis"];
+const CONTENDERS: [&str; 8] =
+    ["nothing", "floor", "always", "on-demand", "light", "peers", "classic-floor", "classic"];
+const MODES: [&str; 3] = ["always", "on-demand", "light"];
 /// The possible CPUs of the guests in which a scrape is timed.
 const GUEST_CPUS: [u32; 3] = [2, 64, 255];
 /// The place of the samples of the part `programs`.
@@ -94,8 +95,14 @@ pub fn run(options: &Options) -> Result<()> {
             if options.loads.is_empty() { LOADS.join(",") } else { options.loads.join(",") };
         let rounds = options.rounds;
         let contenders = options.contenders_among(&CONTENDERS);
-        report =
-            keep(HERE, meter.here(&format!("rounds {length} {rounds} {contenders} {loads}"))?)?;
+        keep(HERE, meter.here(&format!("rounds {length} {rounds} {contenders} {loads}"))?)?;
+        let servers: Vec<_> = loads.split(',').filter(|load| SERVERS.contains(load)).collect();
+        let mut profiles = String::new();
+        if !servers.is_empty() {
+            let servers = servers.join(",");
+            profiles = meter.here(&format!("profile {} {contenders} {servers}", 4 * length))?;
+        }
+        report = keep(HERE, profiles)?;
     }
     let modes = options.contenders_among(&MODES);
     if options.wants("daemon") && !modes.is_empty() {
@@ -115,15 +122,16 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(std::io::stdout().write_all(report.as_bytes())?)
 }
 
-/// A root with the peers and the servers. Installed, the servers would start at every boot.
+/// A root with the peers, perf and the servers. Installed, the servers would start at every boot.
 fn tools() -> Result<PathBuf> {
-    let packages = ["base-files", "dash", "libbpf-tools", "postgresql-17", "redis-server"];
-    let tree = cache::entry("bench-tools", |tree| {
+    let packages =
+        ["base-files", "dash", "libbpf-tools", "linux-perf", "postgresql-17", "redis-server"];
+    let tree = cache::entry("bench-root", |tree| {
         Archive::open(TOOLS_SUITE, Arch::Amd64)?.unpack_with_dependencies(&packages, tree)?;
         // PostgreSQL wants its user to have a name.
         files::write(&tree.join("etc/passwd"), "nobody:x:65534:65534::/tmp:/bin/sh\n")
     });
-    tree.context("cannot fetch libbpf-tools, PostgreSQL and Redis")
+    tree.context("cannot fetch libbpf-tools, perf, PostgreSQL and Redis")
 }
 
 struct Meter<'a> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::samples::{Samples, Series};
-use super::{CONTENDERS, GUEST_CPUS, HERE, MODES, Options, PROGRAMS, targets};
+use super::{CONTENDERS, GUEST_CPUS, HERE, MODES, Options, PROGRAMS, SERVERS, targets};
 use crate::debian::TOOLS_SUITE;
 use crate::files;
 
@@ -58,6 +58,7 @@ fn label(contender: &str) -> &str {
         "floor" => "empty hooks",
         "always" => "kspan, `always`",
         "on-demand" => "kspan, `on-demand`",
+        "light" => "kspan, `light`",
         "classic-floor" => "empty hooks, classic",
         "classic" => "kspan, `always`, classic",
         other => other,
@@ -105,19 +106,31 @@ fn loads(samples: &Samples) -> String {
         "nothing" => Some(samples.here(contender, load)?.show(0, " a second")),
         _ => Some(samples.lost(contender, load)?.show(1, "%")),
     };
+    let profiled =
+        |contender: &str, load: &str| Some(samples.profiled(contender, load, 0.0)?.show(2, "%"));
+    let switches = |contender: &str, load: &str| {
+        Some(samples.here(contender, &format!("switches:{load}"))?.show(0, ""))
+    };
     table(
         "Nanoseconds added",
-        &["", "`getppid`", "pipe round trip", "page fault"],
-        by_contender(&["getppid", "pipe", "faults"], &added),
-    ) + &table(
-        "Throughput lost",
-        &["", "pgbench", "Redis"],
-        by_contender(&["pgbench", "redis"], &lost),
-    ) + &table(
-        "Nanoseconds added to a switch and its two syscalls",
-        &["", "2,000 threads", "20,000, of which 2,000 run", "20,000, which all run"],
-        by_contender(&["few-threads", "few-of-many-threads", "many-threads"], &added),
-    )
+        &["", "`getppid`", "pipe round trip", "page fault", "timer interrupt"],
+        by_contender(&["getppid", "pipe", "faults", "interrupt"], &added),
+    ) + &table("Throughput lost", &["", "pgbench", "Redis"], by_contender(&SERVERS, &lost))
+        + &table(
+            "Share of the CPU in hooks, by profile",
+            &["", "pgbench", "Redis"],
+            by_contender(&SERVERS, &profiled),
+        )
+        + &table(
+            "Context switches a second",
+            &["", "pgbench", "Redis"],
+            by_contender(&SERVERS, &switches),
+        )
+        + &table(
+            "Nanoseconds added to a switch and its two syscalls",
+            &["", "2,000 threads", "20,000, of which 2,000 run", "20,000, which all run"],
+            by_contender(&["few-threads", "few-of-many-threads", "many-threads"], &added),
+        )
 }
 
 fn daemon(samples: &Samples) -> String {

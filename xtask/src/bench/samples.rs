@@ -105,6 +105,32 @@ impl Samples {
         Some(self.slowdown(contender, load)?.map(|percent| -percent))
     }
 
+    /// The nanoseconds that a contender adds to a context switch and its wake-up. A round trip
+    /// through a pipe has two of those, and four syscalls.
+    pub fn added_to_switch(&self, contender: &str) -> Option<Series> {
+        let call_ns = self.added(contender, "getppid")?.median();
+        Some(self.added(contender, "pipe")?.map(|trip_ns| (trip_ns - 4.0 * call_ns) / 2.0))
+    }
+
+    /// The percentage of a server's CPU that a contender's hooks take, if it had `more_interrupts` in
+    /// each second. It is what the profile shows, and the rate times the cost of what that cannot.
+    pub fn profiled(&self, contender: &str, load: &str, more_interrupts: f64) -> Option<Series> {
+        let figure = |of, name| self.here(of, &format!("{name}:{load}"));
+        // Noise can make a cost negative, which must not pay for another.
+        let cost_ns = |series: Series| series.median().max(0.0);
+        let switch_ns = cost_ns(self.added_to_switch(contender)?);
+        let interrupt_ns = cost_ns(self.added(contender, "interrupt")?);
+        let unseen_ns = figure(contender, "switches")?.with(
+            figure(contender, "interrupts")?,
+            |switches, interrupts| {
+                switches * switch_ns + (interrupts + more_interrupts) * interrupt_ns
+            },
+        );
+        Some(
+            figure(contender, "hook-percent")?.with(&unseen_ns, |seen, ns| seen + 100.0 * ns / 1e9),
+        )
+    }
+
     /// Whether kspan chose classic tracepoints for syscalls by itself.
     pub fn uses_classic(&self, place: &str) -> Option<bool> {
         Some(self.at(place, "always", "uses-classic")?.median() > 0.0)
@@ -122,6 +148,23 @@ impl fmt::Display for Samples {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_profile_is_completed_with_the_hooks_that_it_cannot_see() {
+        let mut samples = Samples::default();
+        for (load, bare, with) in
+            [("getppid", 200, 210), ("pipe", 5000, 5440), ("interrupt", 2000, 2100)]
+        {
+            let lines =
+                format!("nothing {load} {bare}\nlight bare:{load} {bare}\nlight {load} {with}");
+            samples.add(HERE, &lines).unwrap();
+        }
+        let lines =
+            "light hook-percent:redis 0.5\nlight switches:redis 10000\nlight interrupts:redis 1000";
+        samples.add(HERE, lines).unwrap();
+        let percent = |more| samples.profiled("light", "redis", more).unwrap().show(2, "%");
+        assert_eq!([percent(0.0), percent(20_000.0)], ["0.71%", "0.91%"]);
+    }
 
     #[test]
     fn added_time_does_not_follow_the_speed_of_the_machine() {

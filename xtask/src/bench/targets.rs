@@ -43,11 +43,11 @@ pub fn rows(samples: &Samples) -> Vec<Vec<String>> {
         targets.push(Target { what: what.into(), figure, limit, unit });
     };
     let against = |load, one, other| ratio(samples.added(one, load), samples.added(other, load));
-    let of_peers = if samples.uses_classic(HERE) == Some(true) { 0.75 } else { 0.6 };
+    let of_peers = if samples.uses_classic(HERE) == Some(true) { 0.65 } else { 0.45 };
     for (what, load, one, other, limit) in [
         ("a syscall, `always`, over the peers'", "getppid", "always", "peers", of_peers),
         ("a syscall, `always`, over the floor's", "getppid", "always", "floor", 1.5),
-        ("a syscall on classic tracepoints, over the peers'", "getppid", "classic", "peers", 0.75),
+        ("a syscall on classic tracepoints, over the peers'", "getppid", "classic", "peers", 0.65),
         (
             "a syscall on classic tracepoints, over their floor's",
             "getppid",
@@ -55,16 +55,24 @@ pub fn rows(samples: &Samples) -> Vec<Vec<String>> {
             "classic-floor",
             1.5,
         ),
-        ("a pipe round trip, `always`, over the peers'", "pipe", "always", "peers", 0.7),
+        ("a pipe round trip, `always`, over the peers'", "pipe", "always", "peers", 0.4),
+        ("a pipe round trip, `light`, over the peers'", "pipe", "light", "peers", 0.15),
     ] {
         add(&format!("time added to {what}"), against(load, one, other), limit, "");
     }
     add("slowdown of `getppid`, `on-demand`", samples.slowdown("on-demand", "getppid"), 3.0, "%");
+    add("slowdown of `getppid`, `light`", samples.slowdown("light", "getppid"), 1.0, "%");
     for (name, load) in [("pgbench", "pgbench"), ("Redis", "redis")] {
-        let both = samples.lost("always", load).zip(samples.lost("peers", load));
-        let beyond =
-            both.map(|(always, peers)| always.with(&peers, |always, peers| always - peers));
-        add(&format!("{name} throughput lost, `always`, less the peers' loss"), beyond, 0.0, "%");
+        let lost = |contender| samples.lost(contender, load);
+        let profiled = |contender, interrupts| samples.profiled(contender, load, interrupts);
+        let of_peers = ratio(lost("always"), lost("peers"));
+        add(&format!("{name} throughput lost, `always`, over the peers'"), of_peers, 0.5, "");
+        let of_peers = ratio(profiled("always", 0.0), profiled("peers", 0.0));
+        add(&format!("{name} CPU in hooks, `always`, over the peers'"), of_peers, 0.5, "");
+        add(&format!("{name} throughput lost, `light`"), lost("light"), 1.0, "%");
+        add(&format!("{name} CPU in hooks, `light`"), profiled("light", 0.0), 1.0, "%");
+        let what = format!("{name} CPU in hooks, `light`, with 20,000 more interrupts a second");
+        add(&what, profiled("light", 20_000.0), 1.0, "%");
         add(
             &format!("{name} throughput lost, `on-demand`"),
             samples.lost("on-demand", load),
@@ -77,9 +85,10 @@ pub fn rows(samples: &Samples) -> Vec<Vec<String>> {
         16.0 + 0.256 * samples.at(place, mode, "possible-cpus").map_or(0.0, Series::median)
     };
     for mode in MODES {
+        let (cpu_percent, resident_mb) = if mode == "light" { (0.1, 30.0) } else { (0.2, 50.0) };
         for (what, figure, limit, unit) in [
-            ("CPU at rest", "cpu-percent", 0.2, "%"),
-            ("resident memory", "resident-mb", 50.0, " MB"),
+            ("CPU at rest", "cpu-percent", cpu_percent, "%"),
+            ("resident memory", "resident-mb", resident_mb, " MB"),
             ("BPF maps", "maps-mb", map_limit(HERE, mode), " MB"),
             ("a scrape", "scrape-ms", 20.0, " ms"),
         ] {
@@ -137,13 +146,13 @@ mod tests {
 
     #[test]
     fn the_limit_for_a_syscall_follows_the_kind_of_hook() {
-        let run = round("getppid", 750, 900) + "always uses-classic";
-        assert_eq!(verdicts(&format!("{run} 0")), ["0.6 | 0.70 | **not met**"]);
-        assert_eq!(verdicts(&format!("{run} 1")), ["0.75 | 0.70 | met"]);
+        let run = round("getppid", 700, 900) + "always uses-classic";
+        assert_eq!(verdicts(&format!("{run} 0")), ["0.45 | 0.60 | **not met**"]);
+        assert_eq!(verdicts(&format!("{run} 1")), ["0.65 | 0.60 | met"]);
     }
 
     #[test]
     fn noise_that_makes_the_peers_look_free_meets_no_target() {
-        assert_eq!(verdicts(&round("pipe", 450, 390)), ["0.7 | inf | **not met**"]);
+        assert_eq!(verdicts(&round("pipe", 450, 390)), ["0.4 | inf | **not met**"]);
     }
 }

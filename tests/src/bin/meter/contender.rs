@@ -23,16 +23,18 @@ pub enum Contender {
     Floor,
     Always,
     OnDemand,
+    Light,
     Peers,
     ClassicFloor,
     Classic,
 }
 
-const NAMES: [(&str, Contender); 7] = [
+const NAMES: [(&str, Contender); 8] = [
     ("nothing", Contender::Nothing),
     ("floor", Contender::Floor),
     ("always", Contender::Always),
     ("on-demand", Contender::OnDemand),
+    ("light", Contender::Light),
     ("peers", Contender::Peers),
     ("classic-floor", Contender::ClassicFloor),
     ("classic", Contender::Classic),
@@ -53,7 +55,11 @@ impl Contender {
 
     /// For one of kspan's modes, the flag that selects it.
     pub fn flag(self) -> &'static str {
-        if self == Self::OnDemand { "--syscalls=on-demand" } else { "--syscalls=always" }
+        match self {
+            Self::OnDemand => "--syscalls=on-demand",
+            Self::Light => "--mode=light",
+            _ => "--syscalls=always",
+        }
     }
 }
 
@@ -73,7 +79,8 @@ impl Attached {
     }
 
     fn peers() -> Self {
-        let mut peers = PEERS.map(|(line, _)| Running::spawn(&mut sandbox::peer(line)));
+        let start = |line| Running::spawn(&mut sandbox::tool(&format!("/usr/sbin/{line}")));
+        let mut peers = PEERS.map(|(line, _)| start(line));
         for (peer, (line, count)) in peers.iter_mut().zip(PEERS) {
             wait_for(line, || {
                 assert!(peer.0.try_wait().unwrap().is_none(), "{line} cannot run on this kernel");
@@ -137,7 +144,7 @@ impl Field {
             Contender::Floor => floor(&self.own),
             Contender::ClassicFloor => floor(&self.classic),
             Contender::Peers => Attached::peers(),
-            Contender::Always | Contender::OnDemand | Contender::Classic => {
+            Contender::Always | Contender::OnDemand | Contender::Light | Contender::Classic => {
                 Attached::kspan(contender)
             }
         }

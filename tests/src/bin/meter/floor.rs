@@ -13,7 +13,7 @@ const PERF_EVENT_PROGRAM: u32 = 7;
 const RAW_PROGRAM: u32 = 17;
 const BTF_PROGRAM: u32 = 26;
 const ATTACH_TO_BTF_TRACEPOINT: u32 = 23;
-const SAMPLER_PERIOD_NS: u64 = 25_000_000;
+const SAMPLER_PERIOD_NS: u64 = 21_400_000;
 
 /// The programs stay attached for as long as the descriptors are open.
 pub fn attach(hooks: &[Hook]) -> Vec<OwnedFd> {

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! meter rounds MILLISECONDS ROUNDS CONTENDER,... LOAD,...
+//! meter profile MILLISECONDS CONTENDER,... LOAD,...
 //! meter footprint MILLISECONDS CONTENDER,...
 //! meter programs MILLISECONDS CONTENDER,...
 //! ```
@@ -16,6 +17,7 @@ mod floor;
 mod footprint;
 mod hooks;
 mod load;
+mod profile;
 mod programs;
 mod sandbox;
 
@@ -31,6 +33,7 @@ fn main() {
     sandbox::enter();
     match words[0].as_str() {
         "rounds" => rounds(length, words[2].parse().unwrap(), contenders(3), &words[4]),
+        "profile" => profile::measure(length, contenders(2), &words[3]),
         "footprint" => footprint::measure(length, contenders(2)),
         "programs" => programs::measure(length, contenders(2)),
         other => panic!("there is no measurement {other}"),

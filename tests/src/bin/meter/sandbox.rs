@@ -71,8 +71,8 @@ fn in_tools(mut chroot: Command, line: &str) -> Command {
 }
 
 /// One of Debian's tracing tools, as root.
-pub fn peer(line: &str) -> Command {
-    in_tools(Command::new("chroot"), &format!("/usr/sbin/{line}"))
+pub fn tool(line: &str) -> Command {
+    in_tools(Command::new("chroot"), line)
 }
 
 /// A server or its client, without privileges and on the loads' CPU.

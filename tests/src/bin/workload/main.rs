@@ -58,6 +58,7 @@ fn main() {
         "time-getppid" => timed::getppid(millis(1)),
         "time-pipe" => timed::pipe(millis(1)),
         "time-faults" => timed::faults(millis(1)),
+        "time-interrupt" => timed::interrupt(millis(1)),
         "time-threads" => timed::threads(millis(1)),
         "sleep" => harmless::sleep(millis(1)),
         "spin" => harmless::spin(millis(1)),

@@ -61,6 +61,34 @@ pub fn faults(length: Duration) -> Value {
     json!({ "faults": fault_ns })
 }
 
+/// A loop that only reads the clock, under a timer that fires 20,000 times a second. Each interrupt
+/// shows as a jump of the clock, and the figure is the median of those jumps.
+pub fn interrupt(length: Duration) -> Value {
+    const TYPE_SOFTWARE: u64 = 1;
+    const CPU_CLOCK: u64 = 0;
+    const PERIOD_NS: u64 = 50_000;
+    /// Far more than a read of the clock, and less than any interrupt.
+    const LEAST_JUMP: Duration = Duration::from_nanos(500);
+    // The first version of `perf_event_attr`. With no buffer, its samples go nowhere.
+    let attributes = [TYPE_SOFTWARE, CPU_CLOCK, PERIOD_NS, 0, 0, 0, 0, 0];
+    call!(SYS_perf_event_open, attributes.as_ptr(), 0, -1isize, -1isize, 0);
+    let interrupts = length.as_nanos() as usize / PERIOD_NS as usize;
+    let mut jumps = Vec::with_capacity(16 * interrupts);
+    let mut last = Instant::now();
+    let end = last + length;
+    while last < end {
+        let now = Instant::now();
+        if now - last >= LEAST_JUMP {
+            jumps.push(now - last);
+        }
+        last = now;
+    }
+    // A virtual machine has smaller jumps too, so only as many count as there were interrupts.
+    jumps.sort_by(|one, other| other.cmp(one));
+    jumps.truncate(interrupts);
+    json!({ "interrupt": jumps[jumps.len() / 2].as_nanos() as f64 })
+}
+
 const FEW: usize = 2000;
 const MANY: usize = 20_000;
 const STACK_BYTES: usize = 192 << 10;
