@@ -129,8 +129,14 @@ pub fn stored(state_dir: &std::path::Path, filters: &[&str]) -> Vec<Record> {
 
 /// Asks until there is an answer.
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut ask: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+pub fn wait_for<T>(what: &str, ask: impl FnMut() -> Option<T>) -> T {
+    wait_up_to(PATIENCE, what, ask)
+}
+
+/// The same, for the few things that can rightly take longer than `PATIENCE`.
+#[track_caller]
+pub fn wait_up_to<T>(patience: Duration, what: &str, mut ask: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + patience;
     loop {
         if let Some(answer) = ask() {
             return answer;

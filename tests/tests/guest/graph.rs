@@ -49,7 +49,8 @@ impl Armed {
         let file = |name| File::create(folder.path().join(name)).unwrap();
         let process = Running::spawn(graph(arguments).stdout(file("out")).stderr(file("log")));
         let mut armed = Self(process, folder);
-        wait_for("the tracer", || {
+        // Arming patches every kernel function, which takes minutes in an emulator on a busy host.
+        wait_up_to(4 * PATIENCE, "the tracer", || {
             let ended = armed.0.0.try_wait().unwrap();
             let is_armed = armed.read("log").contains("waiting up to");
             assert!(is_armed || ended.is_none(), "{}", armed.read("log"));
@@ -180,8 +181,9 @@ mod lazy {
         const STEP: &str = "kspan_stall_spin [kspan_stall]";
         const LOOP: &str = "kspan_stall_sleep_spin [kspan_stall]";
         let daemon = Daemon::run(&["--comm=ks-stall", "--max-total-time=1s"]);
-        Stall::start("sleep_spin", 2000).finish();
-        let incident = wait_for("the store", || {
+        // One stall is not always enough for an emulator that is short of CPU.
+        let incident = wait_for("an incident that blames the step", || {
+            Stall::start("sleep_spin", 2000).finish();
             let mut incidents = stored(&daemon.state_dir(), &[]).into_iter();
             incidents.find(|incident| incident.is(&[("culprit", STEP), ("state", "closed")]))
         });
