@@ -6,6 +6,7 @@
 mod initramfs;
 mod monitor;
 mod qemu;
+pub mod stale_breakpoint;
 pub mod systemd;
 
 use std::env;
@@ -146,9 +147,8 @@ impl Guest {
 
     /// Runs all of the guest's CPUs in turn on one thread, which is slower.
     ///
-    /// x86 patches code by writing an `int3` first and taking it out last. With a thread for each
-    /// CPU, QEMU can now and then go on running its translation of the `int3` after that, and the
-    /// guest panics. The function-graph tracer patches every function, and so often hits this.
+    /// Such a guest cannot meet a [`stale_breakpoint`]. The function-graph tracer patches every
+    /// function, and so would often meet one.
     pub fn single_threaded(&mut self) -> &mut Self {
         self.single_threaded = true;
         self
@@ -183,11 +183,17 @@ impl Guest {
             Machine::start(&mut qemu)?.watch(&control.join("status"), self.timeout, self.label);
         outcome.map_err(|error| {
             let log = |name| fs::read(control.join(name)).unwrap_or_default();
-            anyhow!(
+            let logs = [log("console.log"), log("qemu.log")].concat();
+            let error = anyhow!(
                 "the guest with kernel {} failed: {error:#}. The end of its console:\n{}",
                 self.kernel.name,
-                process::tail(&[log("console.log"), log("qemu.log")].concat()),
-            )
+                process::tail(&logs),
+            );
+            if stale_breakpoint::is_on(&String::from_utf8_lossy(&logs)) {
+                error.context(stale_breakpoint::StaleBreakpoint)
+            } else {
+                error
+            }
         })
     }
 

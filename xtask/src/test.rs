@@ -13,7 +13,7 @@ use self::report::Report;
 use crate::arch::Arch;
 use crate::binaries::{self, Binaries, Executable};
 use crate::dist::deb;
-use crate::guest::{self, Guest};
+use crate::guest::{self, Guest, stale_breakpoint};
 use crate::kernel::{Kernel, Stock};
 use crate::suite::{BOOTS, Boot, HOST_IN_LIGHT_MODE, Mode};
 use crate::{ebpf, install, module, process, service, shell, test_tools, workspace};
@@ -315,7 +315,7 @@ fn run_in(guest: &mut Guest, binaries: &Binaries, target: &str, names: &[String]
     let executable = binaries.end_to_end(target)?.path.to_string_lossy();
     let mut command = vec![&*executable, "--test-threads=1", "--exact"];
     command.extend(names.iter().map(String::as_str));
-    let outcome = guest.run(&command)?;
+    let outcome = stale_breakpoint::outlast(|| guest.run(&command))?;
     ensure!(outcome.status == 0, "its tests failed (exit status {})", outcome.status);
     ensure!(
         outcome.output.contains(&format!(" {} passed;", names.len())),
