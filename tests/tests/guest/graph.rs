@@ -258,9 +258,10 @@ mod thorough {
         let _endless = Stall::start("branches", 0);
         let open = daemon.await_record(&[("trigger", "kernel_time"), ("state", "open")]);
         perform("getrandom 32 --name ks-stall --cpu 0");
-        let list = wait_for("a newer incident", || {
+        // While the newer incident is open too, it rightly comes first.
+        let list = wait_for("a newer incident that has closed", || {
             Some(daemon.get("/incidents?limit=1&kind=syscall").1)
-                .filter(|list| list.contains("getrandom"))
+                .filter(|list| list.contains("getrandom") && list.contains("badge closed"))
         });
         assert!(list.find(open.text("id")).unwrap() < list.find("getrandom").unwrap(), "{list}");
         let route = format!("/incidents/{}/json", open.text("id"));
