@@ -14,7 +14,7 @@ use super::{Status, decode};
 use crate::daemon::health::{Dropped, Thread};
 use crate::daemon::metrics::Now;
 use crate::daemon::queue::{Queue, Urgency};
-use crate::detect::{Assembler, Host, RepeatLimiter, Report, StormDetector};
+use crate::detect::{Assembler, Host, RepeatLimiter, Report, SpanKey, StormDetector};
 use crate::incident::{Incident, Trigger};
 use crate::kernel;
 use crate::policy::Policy;
@@ -96,7 +96,7 @@ impl Assembly {
             }
             if Instant::now() >= next_tick {
                 next_tick = Instant::now() + TICK;
-                self.tick();
+                self.tick(!records.is_empty());
             }
         }
         self.finish();
@@ -142,12 +142,14 @@ impl Assembly {
         }
     }
 
-    fn tick(&mut self) {
+    /// With `has_backlog`, records wait in the queue, and they may be of any span.
+    fn tick(&mut self, has_backlog: bool) {
         self.status.heartbeats.beat(Thread::Assembler);
         self.refresh_host();
         self.count_blind_time();
         let mut reports = self.read_storms();
-        reports.extend(self.assembler.expire(&self.host));
+        let is_delayed = |key: &SpanKey| has_backlog || self.naming.holds(key.started_ns);
+        reports.extend(self.assembler.expire(&self.host, is_delayed));
         reports.into_iter().for_each(|report| self.publish(report));
         if let Some(limiter) = &mut self.limiter {
             let mut delayed = limiter.flush(self.host.now_ns);

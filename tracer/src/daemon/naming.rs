@@ -118,14 +118,18 @@ impl Naming {
         let has_loaded_code = self.loaded_code(&record).next().is_some();
         let needs_look = (has_loaded_code && is_stale) || self.may_have_new_code(&record);
         // A span's records must stay in order.
-        let follows_held =
-            self.held.iter().any(|(_, held)| held.span.started_ns == record.span.started_ns);
+        let follows_held = self.holds(record.span.started_ns);
         if !needs_look && !follows_held {
             return Some(record);
         }
         self.held.push_back((now, record));
         self.ask(now);
         None
+    }
+
+    /// Whether a record waits here for the span that started at this time.
+    pub fn holds(&self, started_ns: u64) -> bool {
+        self.held.iter().any(|(_, held)| held.span.started_ns == started_ns)
     }
 
     pub fn take_answer(&mut self, answer: Answer) {
@@ -222,6 +226,7 @@ mod tests {
         assert!(naming.admit(record(1, IN_KERNEL), now).is_none());
         assert!(naming.admit(record(2, IN_KERNEL), now).is_some());
         assert!(naming.release(now).is_none());
+        assert_eq!([naming.holds(1), naming.holds(2)], [true, false]);
         assert_eq!(asked.len(), 1);
 
         naming.take_answer(Answer::Reading);

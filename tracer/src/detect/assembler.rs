@@ -158,11 +158,12 @@ impl Assembler {
     /// Closes the incidents of spans that have gone quiet.
     ///
     /// BPF announces a recorded span's sleep and its end. So a quiet span that is not asleep is
-    /// waiting for a CPU, unless that announcement may have been lost.
-    pub fn expire(&mut self, host: &Host) -> Vec<Report> {
-        let quiet = self.tracks.iter().filter(|(_, track)| {
+    /// waiting for a CPU, unless that announcement may have been lost. A span only seems
+    /// quiet if `is_delayed` says that the daemon has yet to pass its records on.
+    pub fn expire(&mut self, host: &Host, is_delayed: impl Fn(&SpanKey) -> bool) -> Vec<Report> {
+        let quiet = self.tracks.iter().filter(|(key, track)| {
             let limit_ns = if track.may_have_stopped(host) { QUIET_NS } else { STARVED_NS };
-            host.now_ns.saturating_sub(track.heard_ns) >= limit_ns
+            host.now_ns.saturating_sub(track.heard_ns) >= limit_ns && !is_delayed(key)
         });
         let keys: Vec<_> = quiet.map(|(key, _)| *key).collect();
         keys.into_iter().filter_map(|key| self.retire(key, host)).collect()

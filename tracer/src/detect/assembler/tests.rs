@@ -72,7 +72,8 @@ impl Bench {
 
     fn wait(&mut self, ms: u64) -> Vec<Incident> {
         self.host.now_ns += ms * MS;
-        self.assembler.expire(&self.host).into_iter().map(|report| report.incident).collect()
+        let reports = self.assembler.expire(&self.host, |_| false);
+        reports.into_iter().map(|report| report.incident).collect()
     }
 }
 
@@ -148,6 +149,17 @@ fn five_seconds_asleep_close_it_and_only_a_new_long_stretch_opens_another() {
         only(bench.run(100, Event::Sample), State::Open, Severity::Slow, Trigger::KernelTime);
     assert_ne!(first.id, second.id);
     assert_eq!(second.kernel_ns, 130 * MS);
+}
+
+#[test]
+fn a_sleeping_span_stays_open_while_the_daemon_has_yet_to_pass_its_records_on() {
+    let mut bench = Bench::syscall();
+    only(bench.run(500, Event::Sleep), State::Open, Severity::Slow, Trigger::KernelTime);
+    bench.host.now_ns += 9000 * MS;
+    assert!(bench.assembler.expire(&bench.host, |_| true).is_empty());
+    let closed =
+        only(bench.run(40, Event::End), State::Closed, Severity::Slow, Trigger::KernelTime);
+    assert_eq!(closed.total_kernel_ns, 540 * MS);
 }
 
 #[test]
