@@ -101,7 +101,6 @@ const EVERY_KERNEL_IN_LIGHT_MODE: &[&str] = &[
     "ground_truth::",
     "overload::",
     "on_demand::",
-    "scheduler::any::",
     "silence::busy_polling",
     "silence::a_pause",
 ];
