@@ -125,10 +125,14 @@ impl Sample {
     /// An entry gets its id from a timer of its own, so it may have had none at its first sample.
     /// With `may_adopt` it takes the id that it has at the next. It can so be given up to one
     /// period that belonged to an identical call before it.
+    ///
+    /// A task can begin to die between two samples of its last call. The sample's registers show
+    /// whether it is still that call. A switch reads no registers, so it may not reason like this.
     #[inline(always)]
     fn continues(&self, span: &Span, may_adopt: bool) -> bool {
         let adopts = may_adopt && span.serial == Serial::NONE && self.serial != Serial::NONE;
-        !span.origin.proven || adopts || self.serial.continues(span.serial)
+        let is_dying = self.serial == Serial::DYING;
+        !span.origin.proven || adopts || is_dying || self.serial.continues(span.serial)
     }
 }
 

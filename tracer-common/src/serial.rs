@@ -30,7 +30,7 @@ impl Serial {
     /// Whether the span that had the serial `earlier` is still running.
     #[inline(always)]
     pub fn continues(self, earlier: Self) -> bool {
-        self == Self::DYING || (self == earlier && self != Self::NONE)
+        self == earlier && self != Self::NONE
     }
 }
 
@@ -44,6 +44,5 @@ mod tests {
         assert!(Serial::of_id(7).continues(Serial::of_id(7)));
         assert!(Serial::of_state(0).continues(Serial::of_state(0)));
         assert!(!Serial::of_state(u64::MAX).continues(Serial::of_state(1)));
-        assert!(Serial::DYING.continues(Serial::of_id(7)));
     }
 }

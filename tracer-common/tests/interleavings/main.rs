@@ -2,5 +2,6 @@
 
 mod interrupted_hooks;
 mod random_runs;
+mod serials;
 mod steal;
 mod world;
