@@ -11,12 +11,20 @@ pub fn start_load(ms: u64) -> (Vec<Running>, Vec<Running>) {
     (start(8, "syscalls"), start(4, "spin"))
 }
 
-/// Overloads the machine for `ms`, and compares kspan's count of syscalls with the callers' own.
+/// Overloads the machine for `ms` or longer, and compares kspan's count of syscalls with the
+/// callers' own.
 #[track_caller]
 pub fn assert_syscalls_are_counted(kspan: &Daemon, ms: u64) {
+    // kspan also counts the 1,500 or so calls that start the load and read the metrics. They must
+    // stay well below the tolerance, so a slow guest gets more time.
+    const FEWEST_CALLS: f64 = 300_000.0;
+
     let before = kspan.metrics().sum("kspan_span_seconds_count", &SYSCALLS);
     let (callers, _spinners) = start_load(ms);
     let calls: f64 = callers.into_iter().map(|caller| caller.result().number("calls")).sum();
+    if calls < FEWEST_CALLS {
+        return assert_syscalls_are_counted(kspan, 4 * ms);
+    }
     let counted = kspan.metrics().sum("kspan_span_seconds_count", &SYSCALLS) - before;
     assert_within(1.0, counted, calls, "syscalls");
 }
