@@ -47,6 +47,6 @@ impl Row {
     fn print(&self) {
         let verdict = if self.passed { "ok" } else { "FAILED" };
         let seconds = self.length.as_secs_f64();
-        eprintln!("{:<23}{verdict:<7}{seconds:>7.1} s", self.name);
+        eprintln!("{:<26}{verdict:<7}{seconds:>7.1} s", self.name);
     }
 }
