@@ -17,7 +17,10 @@ fn each_stall_of_a_second_is_reported_live_among_storms_of_identical_calls() {
 
     // Each stall starts as soon as the last has ended.
     let stalls = ["syscall", "rcu", "rcu", "preempt_off", "syscall"].map(|context| {
-        let stall = Stall::start(context, 1000);
+        // The module counts wall time, and a stall that can be preempted runs for only 35 to 70% of
+        // that here. Half as much again gives it up to a second in the kernel.
+        let wall_ms = if context == "preempt_off" { 1000 } else { 1500 };
+        let stall = Stall::start(context, wall_ms);
         (context, f64::from(stall.pid()), stall.finish())
     });
     for (context, pid, true_ns) in stalls {
