@@ -145,22 +145,26 @@ impl PauseDetector {
         Self((0..cpus).filter_map(Timer::start).collect())
     }
 
-    /// Whether this is a `no_ticks` record whose CPU did stand still while its span was open.
-    pub fn explains(&self, record: &Record) -> bool {
-        if !record.is(&[("trigger", "no_ticks")]) {
-            return false;
-        }
+    /// How long this record's CPU was seen to stand still while its span was open.
+    pub fn paused_ns(&self, record: &Record) -> u64 {
         let started_at = humantime::parse_rfc3339(record.text("started_at")).unwrap();
         let started_ns = started_at.duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64;
         let window_ns = started_ns..started_ns + record.number("wall_ns") as u64;
         // A record names only the last CPU of its span.
         let may_have_migrated = record.number("runqueue_ns") + record.number("sleep_ns") > 0.0;
-        let overdue_ns: u64 = self
-            .0
+        self.0
             .iter()
             .filter(|timer| may_have_migrated || f64::from(timer.cpu) == record.number("cpu"))
             .map(|timer| timer.overdue_ns(&window_ns))
-            .sum();
+            .sum()
+    }
+
+    /// Whether this is a `no_ticks` record whose CPU did stand still while its span was open.
+    pub fn explains(&self, record: &Record) -> bool {
+        if !record.is(&[("trigger", "no_ticks")]) {
+            return false;
+        }
+        let overdue_ns = self.paused_ns(record);
         let mut claimed_ns = record.number("unsampled_ns");
         // A short pause is no excuse for a span that was past its limit anyway. An estimated span
         // may be many short ones, though, and then only its unsampled time is judged.

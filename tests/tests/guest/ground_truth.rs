@@ -24,13 +24,21 @@ fn is_bystander(record: &Record, pauses: &PauseDetector) -> bool {
 
 /// Checks that the stall's time is all there, and that each part is filed under the right name.
 #[track_caller]
-fn assert_times(incident: &Record, truth: &Record, context: &str) {
+fn assert_times(incident: &Record, truth: &Record, pauses: &PauseDetector, context: &str) {
     let true_ns = truth.number("true_ns");
     // The module measures wall time, in which the stall may also have waited for its CPU.
     let parts = ["kernel_ns", "interrupted_ns", "runqueue_ns"].map(|part| incident.number(part));
     // A span with no hooks is timed from its first sample to its last.
     let unseen_ns = if incident.0["estimated"] == true { 2.0 * SAMPLE_PERIOD_NS } else { 0.0 };
-    assert_within(5.0 + 100.0 * unseen_ns / true_ns, parts.iter().sum(), true_ns, context);
+    // The host may pause the guest inside the span, but outside the part that the module times. A
+    // stall with interrupts off looks like one long pause, so it gets no such allowance.
+    let paused_ns = if incident.is(&[("trigger", "no_ticks")]) {
+        0.0
+    } else {
+        incident.number("unsampled_ns").min(pauses.paused_ns(incident) as f64)
+    };
+    let percent = 5.0 + 100.0 * (unseen_ns + paused_ns) / true_ns;
+    assert_within(percent, parts.iter().sum(), true_ns, context);
 
     // The sum is right, so a least value for two of the parts also caps the others. The module
     // cannot do better, since an interrupt looks to it like a pause by the host, which is kernel time.
@@ -39,7 +47,10 @@ fn assert_times(incident: &Record, truth: &Record, context: &str) {
     assert!(undisturbed_ns > 0.0, "the module did not time {context}: {truth:?}");
     // A busy host disturbs most of a spin, but interrupts alone never take half of a CPU.
     let least_kernel_ns = undisturbed_ns.max((true_ns - waited_ns) / 2.0);
-    for (part, least_ns) in [("kernel_ns", least_kernel_ns), ("runqueue_ns", waited_ns)] {
+    // The scheduler reads its clock before kspan's hook does. A pause between the two is wait to the
+    // kernel, and unsampled kernel time to kspan.
+    let least_wait_ns = waited_ns - paused_ns;
+    for (part, least_ns) in [("kernel_ns", least_kernel_ns), ("runqueue_ns", least_wait_ns)] {
         assert!(
             incident.number(part) >= least_ns - MISFILED_SHARE * true_ns - unseen_ns,
             "{context} has too little {part}: {incident:?} against {truth:?}"
@@ -71,7 +82,7 @@ fn only_incident(
         .filter(|record| record.text("id") != closed.text("id") && !is_bystander(record, pauses))
         .collect();
     assert!(others.is_empty(), "{context} also gave {others:#?}");
-    assert_times(&closed, &truth, context);
+    assert_times(&closed, &truth, pauses, context);
     closed
 }
 
