@@ -12,6 +12,7 @@
 #define STORM_HANDLER_NS	(20 * NSEC_PER_MSEC)
 #define STORM_GAP_NS		NSEC_PER_MSEC
 #define STORM_FILLER_NS		(8 * NSEC_PER_MSEC)
+#define FLURRY_GAP_NS		(20 * NSEC_PER_USEC)
 
 typedef enum hrtimer_restart (*timer_handler)(struct hrtimer *);
 
@@ -104,6 +105,24 @@ static int run_irq_storm(struct stall *stall)
 	return 0;
 }
 
+static void do_nothing(struct irq_work *work)
+{
+}
+
+/* Very many interrupts, which together take little of the CPU. */
+static int run_irq_flurry(struct stall *stall)
+{
+	stall->filler = IRQ_WORK_INIT_HARD(do_nothing);
+	while (wants_another_turn(stall)) {
+		irq_work_queue(&stall->filler);
+		kspan_stall_spin(stall, FLURRY_GAP_NS);
+		cond_resched();
+	}
+	irq_work_sync(&stall->filler);
+	stall->measured_ns = elapsed_ns(stall);
+	return 0;
+}
+
 /*
  * Spins in the system call before and after the interrupt, which lands at the
  * end of the middle spin. Only the interrupt is measured.
@@ -135,6 +154,7 @@ const struct context interrupt_contexts[] = {
 	{ "hardirq",		run_hardirq },
 	{ "softirq",		run_softirq },
 	{ "irq_storm",		run_irq_storm },
+	{ "irq_flurry",		run_irq_flurry },
 	{ "nested_hardirq",	kspan_stall_nested_hardirq },
 	{ "nested_softirq",	kspan_stall_nested_softirq },
 	{}

@@ -29,7 +29,7 @@
  * @cpu: the writer's CPU
  * @done: completed by a stall that runs outside the writer
  * @timer: enters hard interrupt context
- * @filler: a second interrupt between those of a storm
+ * @filler: a second interrupt between those of a storm, or that of a flurry
  * @tasklet: enters softirq context
  * @work: enters a kworker
  */

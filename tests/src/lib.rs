@@ -27,7 +27,7 @@ pub use pauses::PauseDetector;
 pub use record::Record;
 pub use recording::{Recording, assert_recording_agrees, section};
 pub use stall::Stall;
-pub use workload::{Running, freeze_thread, workload};
+pub use workload::{Running, confine, freeze_thread, workload};
 
 /// How long anything may take before its test fails. It only ends a hang, and judges no speed.
 pub const PATIENCE: Duration = Duration::from_secs(120);

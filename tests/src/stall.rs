@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::{Record, Running, shell, succeed, wait_for};
+use crate::{Record, Running, confine, shell, succeed, wait_for};
 
 const CONTROL: &str = "/proc/kspan_stall";
 
@@ -43,6 +43,20 @@ impl Stall {
         rival
     }
 
+    /// Keeps the test's own threads off the stalling CPU until the result is dropped. The scheduler
+    /// may leave them waiting there if the other CPU is busy. Processes that the test starts
+    /// meanwhile begin on that other CPU too.
+    pub fn keep_test_away() -> impl Drop {
+        struct Confinement;
+        impl Drop for Confinement {
+            fn drop(&mut self) {
+                confine_test(&[0, Stall::CPU]);
+            }
+        }
+        confine_test(&[0]);
+        Confinement
+    }
+
     pub fn pid(&self) -> u32 {
         self.0.as_ref().unwrap().0.id()
     }
@@ -56,6 +70,12 @@ impl Stall {
     /// one spin, its `undisturbed_ns` and `runqueue_ns`. `tests/module/stall.h` explains them.
     pub fn times(mut self) -> Record {
         self.0.take().unwrap().result()
+    }
+}
+
+fn confine_test(cpus: &[u32]) {
+    for thread in fs::read_dir("/proc/self/task").unwrap() {
+        confine(thread.unwrap().file_name().to_str().unwrap().parse().unwrap(), cpus);
     }
 }
 

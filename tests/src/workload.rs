@@ -80,3 +80,15 @@ pub fn freeze_thread(pid: u32, name: &str) -> libc::pid_t {
     }
     tid
 }
+
+/// Confines a thread to some CPUs, unless it has just ended.
+pub fn confine(thread: libc::pid_t, cpus: &[u32]) {
+    // SAFETY: all zeroes is the empty set, and the call gets its true size.
+    let status = unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        cpus.iter().for_each(|&cpu| libc::CPU_SET(cpu as usize, &mut set));
+        libc::sched_setaffinity(thread, size_of_val(&set), &set)
+    };
+    let error = std::io::Error::last_os_error();
+    assert!(status == 0 || error.raw_os_error() == Some(libc::ESRCH), "{error}");
+}

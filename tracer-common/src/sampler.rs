@@ -18,6 +18,8 @@ pub struct SamplerClock {
     /// Nonzero if perf stopped the sampler after its last sample. It allows only so many samples
     /// between two ticks, and an idle CPU has no ticks. The time until it resumes is no gap.
     pub throttled: u64,
+    /// How long the span that the last sample found had run without a switch, or 0 if it found none.
+    unpreempted_ns: u64,
     steal_ns: u64,
     interrupts_ns: u64,
 }
@@ -32,6 +34,7 @@ impl SamplerClock {
             gap_from_ns: 0,
             gap_to_ns: 0,
             throttled: 0,
+            unpreempted_ns: 0,
             steal_ns: 0,
             interrupts_ns: 0,
         }
@@ -41,6 +44,13 @@ impl SamplerClock {
     #[inline(always)]
     pub fn is_running(&self) -> bool {
         self.last_ns != 0 && self.throttled == 0
+    }
+
+    /// Whether a span has the CPU to itself, so that a task which is woken there may never run.
+    #[inline(always)]
+    pub fn is_held(&self) -> bool {
+        const HELD_NS: u64 = 100_000_000;
+        self.last_ns != 0 && self.unpreempted_ns >= HELD_NS
     }
 
     /// How long the sampler has been due at `now_ns`. Up to a period's lateness is only jitter.
@@ -153,11 +163,13 @@ impl Accounts<'_> {
             self.sampler.note_gap_until(now_ns);
         }
         self.sampler.last_ns = now_ns;
+        self.sampler.unpreempted_ns = 0;
     }
 
     #[inline(always)]
     fn confirm(&mut self, machine: &impl Machine, span: &mut Span, sample: &Sample) {
         let times = &mut span.times;
+        self.sampler.unpreempted_ns = times.unpreempted_ns;
         times.starving_ns = if sample.others_wait {
             (times.starving_ns + self.sampler.period_ns).min(times.unpreempted_ns)
         } else {

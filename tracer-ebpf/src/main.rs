@@ -12,6 +12,7 @@
     reason = "BPF can add atomically, but `core` offers it no `fetch_add`"
 )]
 
+mod alarm;
 mod cgroup;
 mod command;
 mod hardirq;

@@ -7,13 +7,14 @@ use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::warn;
 use tracer_common::{
-    Class, Cpu, Kind, Loss, NAME_EXIT_GROUP, NAME_INTERRUPT, NAME_SIGNAL, Origin, Sample, Serial,
+    Class, Cpu, Kind, Loss, Machine, NAME_EXIT_GROUP, NAME_INTERRUPT, NAME_SIGNAL, Origin, Sample,
+    Serial,
 };
 
 use crate::hook::{Kernel, on_this_task};
 use crate::memory::{layout, read_word};
-use crate::serial;
 use crate::task::Task;
+use crate::{alarm, serial};
 
 /// Whether the timer interrupted kernel code, which alone has a kernel stack; else an errno.
 #[inline(always)]
@@ -128,6 +129,7 @@ fn kspan_sample(context: PerfEventContext) -> u32 {
             cpu.sample(kernel, kernel.settings.period_ns, &sample);
             cpu.sampler.timer_ns = cpu.sampler.last_ns;
             cpu.sampler.throttled = is_throttled(&context).into();
+            alarm::raise_if_held(kernel.cpu(), &cpu.sampler);
         }
         Err(errno) => {
             cpu.stats.lose(Loss::Stack);

@@ -1,6 +1,8 @@
 //! The BPF programs as the daemon holds them: loading, attaching, and reading what they measure.
 
+mod alarm;
 mod hooks;
+mod interrupt_budget;
 mod missed;
 mod plan;
 mod proof;
@@ -20,8 +22,10 @@ use aya::{Ebpf, EbpfLoader};
 use serde::Deserialize;
 use tracer_common::{Layout, Note};
 
+pub use self::alarm::Alarm;
 pub use self::hooks::{Hook, HookOff};
 use self::hooks::{Hooks, Selection};
+use self::interrupt_budget::InterruptBudget;
 pub use self::missed::MissedRuns;
 pub use self::proof::Proof;
 pub use self::recorder::{RecordedCounts, Recorder, SiteRing};
@@ -83,6 +87,8 @@ pub struct Probes {
     hooks: Hooks,
     sampler: Sampler,
     watches: Watches,
+    /// Set if the hooks on hard interrupts may come off where they cost too much.
+    interrupt_budget: Option<InterruptBudget>,
     pub features: Features,
     pub kernel_features: KernelFeatures,
     pub proof: Proof,
@@ -147,10 +153,24 @@ impl Probes {
         let ring = Ring::take(&mut ebpf)?;
         let tables = UsageTables::take(&mut ebpf)?;
         Ok((
-            Self { ebpf, hooks, sampler, watches, features, kernel_features, proof, shared },
+            Self {
+                ebpf,
+                hooks,
+                sampler,
+                watches,
+                interrupt_budget: is_lean.then(InterruptBudget::default),
+                features,
+                kernel_features,
+                proof,
+                shared,
+            },
             ring,
             tables,
         ))
+    }
+
+    pub fn take_alarms(&mut self) -> Result<[Alarm; 2]> {
+        Alarm::take_both(&mut self.ebpf)
     }
 
     /// Attaches one family after another, and tells `progress` of each. The kernel can make any of
@@ -197,12 +217,30 @@ impl Probes {
         {
             self.shared.set_guest_entries_seen();
         }
+        self.keep_interrupt_budget(resolution);
         let (mut missed, preempted) = self.hooks.count_missed_runs(&self.ebpf);
         for hook in preempted {
             self.hooks.change_to_classic(hook, &mut self.ebpf, &self.kernel_features);
         }
         missed.calls = self.watches.missed_runs();
         missed
+    }
+
+    fn keep_interrupt_budget(&mut self, resolution: Resolution) {
+        let Some(budget) = &mut self.interrupt_budget else { return };
+        let cpus = 0..self.shared.slots;
+        let totals = cpus.map(|cpu| self.shared.interrupt_totals(cpu, resolution.limit_ns));
+        if budget.wants_hooks(crate::kernel::now_ns(), totals.collect()) {
+            self.hooks.resume_interrupts(&mut self.ebpf);
+        } else {
+            self.hooks.rest_interrupts();
+            self.shared.forget_open_interrupts();
+        }
+    }
+
+    /// Whether the hooks on hard interrupts are off for now, because they cost too much.
+    pub fn interrupts_rest(&self) -> bool {
+        self.hooks.interrupts_rest
     }
 
     /// Each family of hooks, with the reason if it is not attached.

@@ -11,6 +11,7 @@
 
 mod assembly;
 mod decode;
+mod evacuation;
 pub mod health;
 mod memory;
 pub mod metrics;
@@ -24,6 +25,7 @@ mod status;
 pub mod systemd;
 mod upkeep;
 
+use std::io::{PipeReader, PipeWriter};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -35,12 +37,13 @@ use tokio::sync::oneshot;
 use tracer_common::Stats;
 
 use self::assembly::Assembly;
+use self::evacuation::Evacuation;
 use self::naming::Naming;
 use self::sinks::Sink;
 pub use self::snapshot::{Recent, Snapshot};
 pub use self::status::Status;
 use self::upkeep::UpkeepRequest;
-use crate::bpf::{Features, Probes};
+use crate::bpf::{Alarm, Features, Probes};
 use crate::kernel::{descriptors, preemption, privileges, waiting};
 use crate::policy::Policy;
 use crate::symbols;
@@ -58,7 +61,8 @@ pub struct Options {
 
 pub struct Watchdog {
     pub status: Arc<Status>,
-    stop_reader: std::io::PipeWriter,
+    stop_reader: PipeWriter,
+    stop_movers: PipeWriter,
     upkeep_requests: Sender<UpkeepRequest>,
     /// One for each sink.
     hangups: Vec<Sender<()>>,
@@ -130,6 +134,31 @@ impl Threads {
     }
 }
 
+fn pipe() -> Result<(PipeReader, PipeWriter)> {
+    std::io::pipe().context("cannot make a pipe; raise the limit on open files")
+}
+
+/// Starts the two threads of [`evacuation`]. They end when the pipe that is returned is closed.
+fn start_movers(alarms: [Alarm; 2], status: &Arc<Status>) -> Result<PipeWriter> {
+    let (stopped, stop) = pipe()?;
+    let shared = match Evacuation::new() {
+        Ok(evacuation) => Arc::new((evacuation, stopped)),
+        Err(error) => {
+            evacuation::warn_of(&error);
+            return Ok(stop);
+        }
+    };
+    for (parity, alarm) in alarms.into_iter().enumerate() {
+        let shared = shared.clone();
+        let status = status.clone();
+        Threads::new().spawn("mover", &[], move || {
+            let (evacuation, stopped) = &*shared;
+            evacuation.run(parity, alarm, stopped, &status)
+        })?;
+    }
+    Ok(stop)
+}
+
 impl Watchdog {
     /// Returns once the hooks are attached. It must not be called from async code.
     pub fn start(options: Options) -> Result<Self> {
@@ -144,7 +173,7 @@ impl Watchdog {
         memory::return_large_blocks();
         let mut models = preemption::Watcher::new();
         let preemption = models.read();
-        let (probes, ring, tables) =
+        let (mut probes, ring, tables) =
             Probes::load(policy.resolution(), features, &policy.watches, &preemption)?;
         let (loader, hidden_symbols) = naming::Loader::read();
         let fault_entries =
@@ -154,8 +183,8 @@ impl Watchdog {
         let status = Arc::new(Status::new(&probes, policy, features, preemption));
 
         let pipeline = Threads::new();
-        let (stopped, stop_reader) =
-            std::io::pipe().context("cannot make a pipe; raise the limit on open files")?;
+        let stop_movers = start_movers(probes.take_alarms()?, &status)?;
+        let (stopped, stop_reader) = pipe()?;
         let (upkeep_requests, upkeep_inbox) = crossbeam_channel::unbounded();
         let (records, unassembled) = queue::bounded(2048);
         let (reports, unpublished) = queue::bounded(4096);
@@ -199,7 +228,7 @@ impl Watchdog {
             work.run(attached, symbol_requests, &upkeep_inbox)
         })?;
         Ok((
-            Self { status, stop_reader, upkeep_requests, hangups, pipeline, upkeep },
+            Self { status, stop_reader, stop_movers, upkeep_requests, hangups, pipeline, upkeep },
             Attaching(attaching),
         ))
     }
@@ -234,8 +263,15 @@ impl Watchdog {
     /// Writes what is still queued, marks open incidents as abandoned, and detaches. Returns the
     /// kernel's counters as they stood before that.
     pub fn stop(self) -> Stats {
-        let Self { status, stop_reader, upkeep_requests, hangups: _hangups, pipeline, upkeep } =
-            self;
+        let Self {
+            status,
+            stop_reader,
+            stop_movers,
+            upkeep_requests,
+            hangups: _hangups,
+            pipeline,
+            upkeep,
+        } = self;
         let stats = status.shared.stats();
         drop(stop_reader);
         if !pipeline.join(|| false) {
@@ -248,6 +284,7 @@ impl Watchdog {
         }
         let _ = upkeep_requests.send(UpkeepRequest::Detach);
         upkeep.join(|| waiting::overdue().is_some());
+        drop(stop_movers);
         stats
     }
 }

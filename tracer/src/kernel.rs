@@ -1,5 +1,6 @@
 //! What kspan finds out about the running kernel.
 
+pub mod affinity;
 pub mod btf;
 pub mod cgroups;
 pub mod cpus;

@@ -117,6 +117,7 @@ pub const BOOTS: &[Boot] = &[
             "ground_truth::a_stall_that_never_ends",
             "silence::busy_polling",
             "silence::a_pause",
+            "evacuation::",
             "starvation::",
             "machine::a_cpu",
             "watch::it_fires_above",
@@ -129,7 +130,7 @@ pub const BOOTS: &[Boot] = &[
     Boot {
         name: "7.x-lazy-light",
         mode: Mode::Light,
-        filters: &[EACH_KIND, "on_demand::each_stall"],
+        filters: &[EACH_KIND, "on_demand::each_stall", "interrupt_budget::"],
         ..DEFAULT
     },
     Boot {
@@ -159,7 +160,7 @@ pub const BOOTS: &[Boot] = &[
         name: "6.1-none",
         kernel: "6.1",
         model: Model::None,
-        filters: &[EACH_KIND, LOUD_LOCKUP, "graph::old::", "hazards::"],
+        filters: &[EACH_KIND, LOUD_LOCKUP, "evacuation::", "graph::old::", "hazards::"],
         ..DEFAULT
     },
     Boot {

@@ -5,10 +5,12 @@
 mod bugs;
 mod classic_hooks;
 mod disk;
+mod evacuation;
 mod exit_hook;
 mod graph;
 mod ground_truth;
 mod hazards;
+mod interrupt_budget;
 mod lockdep;
 mod machine;
 mod nohz_full;

@@ -43,6 +43,8 @@ fn every_stall_is_found_and_nothing_else() {
     let pauses = PauseDetector::start();
     let mut kspan = Daemon::trace(&["--max-kernel-time=300ms"]);
     let load = start_load(600_000);
+    // kspan must look after itself, but the test has to go on while the other CPU is stalled.
+    let _off_the_stall = Stall::keep_test_away();
     let work = "kspan_stall_work [kspan_stall]";
     for (context, name) in
         [("syscall", "write"), ("work", work), ("kthread", "kspan_stall"), ("softirq", "TASKLET")]

@@ -39,6 +39,10 @@ impl Hook {
         self.into()
     }
 
+    fn runs_in_hard_interrupts(self) -> bool {
+        matches!(self, Self::Hardirq | Self::IrqWork | Self::Hrtimer)
+    }
+
     /// What is lost without the family.
     pub fn consequence(self) -> &'static str {
         match self {
@@ -118,6 +122,8 @@ pub struct Hooks {
     refused: BTreeSet<Hook>,
     plan: Vec<Attachment>,
     on_demand: bool,
+    /// See [`super::interrupt_budget`].
+    pub interrupts_rest: bool,
     missed: MissCounts,
     tracefs: Option<Tracefs>,
 }
@@ -166,6 +172,7 @@ impl Hooks {
             refused: BTreeSet::new(),
             plan,
             on_demand: selection.features.syscalls_on_demand,
+            interrupts_rest: false,
             missed: MissCounts::default(),
             tracefs,
         };
@@ -214,6 +221,26 @@ impl Hooks {
     pub fn unhook_syscall_exits(&mut self) {
         let exits = self.plan.iter_mut().filter(|attachment| attachment.hook == Hook::Syscall);
         exits.for_each(Attachment::detach);
+    }
+
+    /// Takes off every hook that runs in a hard interrupt. This waits for nothing.
+    pub fn rest_interrupts(&mut self) {
+        self.interrupts_rest = true;
+        // In reverse, so that each entry goes before its exit.
+        let resting = self.plan.iter_mut().rev().filter(|each| each.hook.runs_in_hard_interrupts());
+        resting.for_each(Attachment::detach);
+    }
+
+    /// Puts them back, if they are resting. A family that fails to attach stays off for good.
+    pub fn resume_interrupts(&mut self, ebpf: &mut Ebpf) {
+        if std::mem::take(&mut self.interrupts_rest) {
+            let attach = |attachment: &mut Attachment| match attachment.hook {
+                hook if hook.runs_in_hard_interrupts() => attachment.attach(ebpf),
+                _ => Ok(()),
+            };
+            // Only a failure of the scheduler's hooks is returned, and those are left as they are.
+            let _ = self.for_each_family(attach, |_| ());
+        }
     }
 
     /// Attaches to KVM, unless that is done. This waits for a vCPU to be seen, because the module

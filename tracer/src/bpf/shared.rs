@@ -10,10 +10,12 @@ use aya::maps::Map;
 use parking_lot::Mutex;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use tracer_common::{
-    AddressRange, Cpu, InterruptLoad, Kind, SamplerClock, Settings, Stats, SwitchReason, WATCHES,
+    AddressRange, Cpu, Histogram, InterruptLoad, Kind, SamplerClock, Settings, Stats, SwitchReason,
+    WATCHES,
 };
 
 use super::Features;
+use super::interrupt_budget::InterruptTotals;
 use crate::detect::SUSPECT_NS;
 use crate::policy::Resolution;
 
@@ -31,6 +33,8 @@ unsafe impl Words for Stats {}
 unsafe impl Words for SamplerClock {}
 // SAFETY: as above.
 unsafe impl Words for InterruptLoad {}
+// SAFETY: as above.
+unsafe impl Words for Histogram {}
 
 fn from_words<T: Words>(word: impl Fn(usize) -> u64) -> T {
     let mut value = T::default();
@@ -194,6 +198,26 @@ impl Shared {
     pub fn is_at_rest(&self, cpu: u32) -> bool {
         let word = |offset| self.cpus.word(Self::at(cpu, offset)).load(Relaxed);
         word(offset_of!(Cpu, idle)) != 0 && word(offset_of!(Cpu, hardirq.entered_ns)) == 0
+    }
+
+    /// A gap in the samples is long from `limit_ns`.
+    pub(super) fn interrupt_totals(&self, cpu: u32, limit_ns: u64) -> InterruptTotals {
+        let offset = offset_of!(Cpu, stats.spans) + Kind::Hardirq as usize * size_of::<Histogram>();
+        let timed: Histogram = self.cpus.read(Self::at(cpu, offset));
+        let clock = self.sampler_clock(cpu);
+        let is_long = clock.gap_to_ns.saturating_sub(clock.gap_from_ns) >= limit_ns;
+        InterruptTotals {
+            count: timed.count(),
+            busy_ns: timed.sum_ns,
+            long_gap_ended_ns: if is_long { clock.gap_to_ns } else { 0 },
+        }
+    }
+
+    /// An interrupt whose exit hook came off while it ran would otherwise seem never to end.
+    pub(super) fn forget_open_interrupts(&self) {
+        for cpu in 0..self.slots {
+            self.cpus.word(Self::at(cpu, offset_of!(Cpu, hardirq.entered_ns))).store(0, Relaxed);
+        }
     }
 
     pub fn interrupt_load(&self, cpu: u32) -> InterruptLoad {

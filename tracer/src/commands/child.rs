@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::Usage;
 use super::stop::Stop;
-use crate::kernel::descriptors;
+use crate::kernel::{affinity, descriptors};
 use crate::text::untrusted;
 
 const TIMED_OUT: u8 = 124;
@@ -68,8 +68,12 @@ impl Child {
             return Ok(Ending::Ran(0));
         };
         let mut command = tokio::process::Command::new(program);
-        // SAFETY: the function makes one syscall, which is safe between fork and exec.
-        unsafe { command.args(arguments).pre_exec(descriptors::restore_limit) };
+        let restore = || {
+            affinity::restore();
+            descriptors::restore_limit()
+        };
+        // SAFETY: each of the two functions makes one syscall, which is safe between fork and exec.
+        unsafe { command.args(arguments).pre_exec(restore) };
         let mut child = match command.spawn() {
             Ok(child) => child,
             Err(error) => {

@@ -96,7 +96,8 @@ impl Assembly {
             }
             if Instant::now() >= next_tick {
                 next_tick = Instant::now() + TICK;
-                self.tick(!records.is_empty());
+                let reader_is_late = self.status.heartbeats.is_late(Thread::Reader);
+                self.tick(reader_is_late || !records.is_empty());
             }
         }
         self.finish();
@@ -142,7 +143,7 @@ impl Assembly {
         }
     }
 
-    /// With `has_backlog`, records wait in the queue, and they may be of any span.
+    /// With `has_backlog`, records may wait in the ring or the queue, and they may be of any span.
     fn tick(&mut self, has_backlog: bool) {
         self.status.heartbeats.beat(Thread::Assembler);
         self.refresh_host();

@@ -172,6 +172,12 @@ fn health(families: &mut Families, status: &Status, stats: &Stats) {
             "Time in which neither a hook nor a sample could have shown a long syscall.",
         )
         .value(&[], seconds(status.blind_ns.load(Ordering::Relaxed)));
+    families
+        .counter(
+            "kspan_hardirq_untimed_seconds_total",
+            "Time in which hard interrupts came too fast for the light mode to time them.",
+        )
+        .value(&[], seconds(status.interrupts_untimed_ns.load(Ordering::Relaxed)));
     let syscalls = if status.features.syscalls_on_demand { "on-demand" } else { "always" };
     families
         .gauge("kspan_mode_info", "The mode, and when syscalls are hooked.")

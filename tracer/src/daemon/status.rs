@@ -32,6 +32,8 @@ pub struct Status {
     pub(super) syscall_probes: AtomicU64,
     /// How long suspects have waited for that hook, beyond the usual moment.
     pub(super) blind_ns: AtomicU64,
+    /// How long the hooks on hard interrupts have rested.
+    pub(super) interrupts_untimed_ns: AtomicU64,
     /// Whether softirqs have no hooks.
     pub(super) samples_softirqs: bool,
     pub(super) policy: Mutex<Arc<Policy>>,
@@ -67,6 +69,7 @@ impl Status {
             exits_hooked_ns: Mutex::new(None),
             syscall_probes: AtomicU64::new(0),
             blind_ns: AtomicU64::new(0),
+            interrupts_untimed_ns: AtomicU64::new(0),
             samples_softirqs: probes.kernel_features.layout.samples_softirqs != 0,
             policy: Mutex::new(Arc::new(policy)),
             last_reload_failed: AtomicBool::new(false),

@@ -13,6 +13,7 @@ use super::{Status, memory, naming};
 use crate::bpf::{Hook, Probes, UsageTables};
 use crate::daemon::health::{self, Dropped, Thread};
 use crate::kernel::{self, preemption, privileges};
+use crate::text::units::nanos;
 
 const ROUND: Duration = Duration::from_secs(1);
 /// Hooking syscalls patches kernel code and visits every task, so it is done no more often than this.
@@ -132,6 +133,10 @@ impl Upkeep {
         let status = &self.status;
         let policy = status.policy.lock().clone();
         let missed = self.probes.maintain(policy.resolution());
+        if self.probes.interrupts_rest() {
+            // They will rest until the next round.
+            status.interrupts_untimed_ns.fetch_add(nanos(ROUND), Relaxed);
+        }
         status.drops.raise_to(Dropped::MissedRun, missed.spans);
         status.drops.raise_to(Dropped::MissedDetail, missed.details);
         status.drops.raise_to(Dropped::MissedCall, missed.calls);

@@ -201,6 +201,12 @@ fn oddities(probes: &Probes, access: &Access, policy: &Policy) -> Vec<Finding> {
              lockdown=integrity instead of confidentiality",
         ));
     }
+    if probes.interrupts_rest() {
+        findings.push(Finding::ok(
+            "hard interrupts",
+            "they come so fast that the light mode times them for only one second in 31",
+        ));
+    }
     if access.has_hyper_v_interrupts {
         findings.push(Finding::degraded(
             "interrupts",

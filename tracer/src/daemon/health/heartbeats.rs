@@ -9,7 +9,8 @@ use strum::{EnumCount, IntoEnumIterator};
 
 use crate::kernel::{self, waiting};
 
-/// Every thread goes round at least once in two seconds.
+/// Every thread goes round at least this often.
+const LONGEST_ROUND_NS: u64 = 2_000_000_000;
 const MAX_SILENCE_NS: u64 = 10_000_000_000;
 
 #[derive(
@@ -62,9 +63,17 @@ impl Heartbeats {
         self.0[thread as usize].store(kernel::now_ns(), Relaxed);
     }
 
+    fn silence_ns(&self, thread: Thread) -> u64 {
+        kernel::now_ns().saturating_sub(self.0[thread as usize].load(Relaxed))
+    }
+
+    /// Whether it has missed a round, though it may well catch up.
+    pub fn is_late(&self, thread: Thread) -> bool {
+        self.silence_ns(thread) > LONGEST_ROUND_NS
+    }
+
     pub fn is_stuck(&self, thread: Thread) -> bool {
-        let last_ns = self.0[thread as usize].load(Relaxed);
-        kernel::now_ns().saturating_sub(last_ns) > MAX_SILENCE_NS
+        self.silence_ns(thread) > MAX_SILENCE_NS
     }
 
     pub fn stuck(&self) -> impl Iterator<Item = Thread> {

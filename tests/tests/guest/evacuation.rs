@@ -1,0 +1,44 @@
+//! A stall that cannot be preempted does not hold up its own report.
+
+use std::fs;
+
+use kspan_tests::*;
+
+/// The id and the name of each of a process's threads.
+fn threads(pid: u32) -> Vec<(i32, String)> {
+    let folders = fs::read_dir(format!("/proc/{pid}/task")).unwrap().map(Result::unwrap);
+    let describe = |folder: fs::DirEntry| {
+        let name = fs::read_to_string(folder.path().join("comm")).ok()?;
+        Some((folder.file_name().to_str()?.parse().ok()?, name.trim().to_owned()))
+    };
+    folders.filter_map(describe).collect()
+}
+
+fn cpus_of(thread: i32) -> String {
+    let status = fs::read_to_string(format!("/proc/{thread}/status")).unwrap();
+    status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:\t")).unwrap().to_owned()
+}
+
+#[test]
+fn threads_that_wait_behind_a_stall_are_moved_and_later_get_their_cpus_back() {
+    Stall::load_module();
+    let kspan = Daemon::trace(&["--max-kernel-time=500ms"]);
+    let pid = kspan.process.0.id();
+    wait_for("the movers to take their sides", || {
+        let movers = threads(pid).into_iter().filter(|(_, name)| name == "kspan-mover");
+        let mut sides: Vec<_> = movers.map(|(thread, _)| cpus_of(thread)).collect();
+        sides.sort();
+        (sides == ["0", "1"]).then_some(())
+    });
+    // On an overloaded machine, the scheduler leaves a thread there only now and then.
+    for (thread, _) in threads(pid).into_iter().filter(|(_, name)| name != "kspan-mover") {
+        confine(thread, &[Stall::CPU]);
+    }
+
+    let stall = Stall::start("preempt_off", 0);
+    let open = kspan.await_record(&[("comm", "ks-stall"), ("state", "open")]);
+    open.assert_frame("kspan_stall_preempt_off");
+    drop(stall);
+    kspan.await_record(&[("id", open.text("id")), ("state", "closed")]);
+    wait_for("kspan to have both CPUs again", || (cpus_of(pid as i32) == "0-1").then_some(()));
+}

@@ -1,0 +1,103 @@
+//! Moves kspan's threads off a CPU that a span holds without being preempted.
+//!
+//! The scheduler does not know that such a CPU will run nothing else. If the others are busy, it
+//! wakes a thread there and leaves it there, and the stall then holds up its own report.
+//!
+//! Whichever thread does the moving could be caught in the same way. So there are two, the
+//! *movers*. One stays on the odd CPUs and is woken for a stall on an even one, and the other does
+//! the opposite. Both sleep for as long as no CPU is held.
+
+use std::collections::BTreeSet;
+use std::io::{self, PipeReader};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustix::thread::gettid;
+
+use super::Status;
+use crate::bpf::Alarm;
+use crate::kernel::{self, affinity};
+
+/// How often the CPUs are looked at again while one of them is held.
+const REVIEW: Duration = Duration::from_millis(500);
+
+pub struct Evacuation {
+    /// The CPUs that kspan was given.
+    allowed: BTreeSet<u32>,
+    /// The thread that answers the even CPUs' alarm, and then the other.
+    movers: [AtomicI32; 2],
+}
+
+impl Evacuation {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { allowed: affinity::at_start()?, movers: Default::default() })
+    }
+
+    /// Answers the alarm of the CPUs whose numbers have this `parity`, until the other end of `stop`
+    /// is closed.
+    pub fn run(&self, parity: usize, mut alarm: Alarm, stop: &PipeReader, status: &Status) {
+        self.movers[parity].store(gettid().as_raw_pid(), Relaxed);
+        // The movers take their sides only after a first pause, in which the sampler can find a
+        // stall that is older than kspan.
+        let mut timeout = Some(REVIEW);
+        while !alarm.wait(stop, timeout) {
+            let is_held = |cpu: &u32| {
+                *cpu < status.shared.slots && status.shared.sampler_clock(*cpu).is_held()
+            };
+            let (held, free): (BTreeSet<_>, _) = self.allowed.iter().copied().partition(is_held);
+            if let Err(error) = self.move_threads(&free, &status.nohz_full_cpus) {
+                warn_of(&error);
+                return;
+            }
+            timeout = (!held.is_empty()).then_some(REVIEW);
+        }
+    }
+
+    fn move_threads(&self, free: &BTreeSet<u32>, nohz_full: &BTreeSet<u32>) -> io::Result<()> {
+        if free.is_empty() {
+            return Ok(());
+        }
+        for thread in affinity::threads()? {
+            let is_this = |mover: &AtomicI32| mover.load(Relaxed) == thread.as_raw_pid();
+            let cpus = match self.movers.iter().position(is_this) {
+                Some(parity) => &cpus_of_mover(parity as u32, free, nohz_full),
+                None => free,
+            };
+            match affinity::confine(thread, cpus) {
+                Err(error) if kernel::is_refusal(&error) => return Err(error),
+                // Any other failure means that the thread has ended, or that its CPUs have gone.
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn warn_of(error: &io::Error) {
+    log::warn!(
+        "a stall that cannot be preempted may delay its own report, since kspan cannot move its \
+         threads off a CPU ({error}); allow it sched_setaffinity, and mount its own /proc"
+    );
+}
+
+/// Where the mover for the CPUs of one parity waits. It is never forced onto an isolated CPU.
+fn cpus_of_mover(parity: u32, free: &BTreeSet<u32>, nohz_full: &BTreeSet<u32>) -> BTreeSet<u32> {
+    let far_side = free.difference(nohz_full).copied().filter(|cpu| cpu % 2 != parity);
+    let far_side: BTreeSet<_> = far_side.collect();
+    if far_side.is_empty() { free.clone() } else { far_side }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mover_keeps_away_from_the_cpus_that_it_answers_for_if_it_can() {
+        let all = BTreeSet::from([0, 1, 2, 3]);
+        let none = BTreeSet::new();
+        assert_eq!(cpus_of_mover(0, &all, &none), [1, 3].into());
+        assert_eq!(cpus_of_mover(1, &all, &none), [0, 2].into());
+        assert_eq!(cpus_of_mover(0, &[0, 2].into(), &none), [0, 2].into());
+        assert_eq!(cpus_of_mover(0, &all, &[1, 2, 3].into()), all);
+    }
+}

@@ -1,0 +1,43 @@
+//! The CPUs that kspan's own threads may run on.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::OnceLock;
+
+use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
+
+static AT_START: OnceLock<CpuSet> = OnceLock::new();
+
+/// The CPUs that kspan was given. The first call must come before any thread is moved.
+pub fn at_start() -> io::Result<BTreeSet<u32>> {
+    let now = sched_getaffinity(None)?;
+    let given = AT_START.get_or_init(|| now);
+    Ok((0..CpuSet::MAX_CPU as u32).filter(|&cpu| given.is_set(cpu as usize)).collect())
+}
+
+/// What gives a command the CPUs that it would have had without kspan. It makes only one syscall,
+/// so it may run between fork and exec.
+pub fn restore() {
+    if let Some(given) = AT_START.get() {
+        // Where this is refused, kspan could not have moved its own threads either.
+        let _ = sched_setaffinity(None, given);
+    }
+}
+
+/// The ids of kspan's threads.
+pub fn threads() -> io::Result<Vec<Pid>> {
+    // In another namespace's /proc, the same numbers would name other people's threads.
+    if std::fs::read_link("/proc/self")?.as_os_str() != std::process::id().to_string().as_str() {
+        return Err(io::Error::other("/proc belongs to another pid namespace"));
+    }
+    let entries = std::fs::read_dir("/proc/self/task")?.flatten();
+    let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    Ok(ids.filter_map(Pid::from_raw).collect())
+}
+
+/// Confines a thread to some of the CPUs from [`at_start`].
+pub fn confine(thread: Pid, cpus: &BTreeSet<u32>) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu as usize));
+    Ok(sched_setaffinity(Some(thread), &set)?)
+}
