@@ -151,7 +151,11 @@ fn start_movers(alarms: [Alarm; 2], status: &Arc<Status>) -> Result<PipeWriter> 
     for (parity, alarm) in alarms.into_iter().enumerate() {
         let shared = shared.clone();
         let status = status.clone();
-        Threads::new().spawn("mover", &[], move || {
+        Threads::new().spawn_privileged("mover", move || {
+            // Without CAP_SYS_NICE, a thread may move only those that have no capability that it lacks.
+            let of_others =
+                [upkeep::capabilities(), &symbols::user::CAPABILITIES, &[Capability::CAP_SYSLOG]];
+            privileges::keep_only(&of_others.concat());
             let (evacuation, stopped) = &*shared;
             evacuation.run(parity, alarm, stopped, &status)
         })?;

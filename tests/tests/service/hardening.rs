@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use kspan_tests::{finish, shell};
+use kspan_tests::{Running, finish, shell, wait_for};
 
 use crate::unit::{STATE, Unit, property, run};
 
@@ -34,6 +34,14 @@ fn each_thread_is_unprivileged_and_keeps_only_the_capabilities_of_its_work() {
     for thread in threads {
         let expected = match thread["Name"].as_str() {
             "kspan-upkeep" => BPF | PERFMON | SYS_ADMIN | DAC_READ_SEARCH,
+            "kspan-mover" => {
+                BPF | PERFMON
+                    | SYS_ADMIN
+                    | DAC_READ_SEARCH
+                    | SYSLOG
+                    | SYS_PTRACE
+                    | CHECKPOINT_RESTORE
+            }
             "kspan-symbols" => SYSLOG,
             "kspan-publish" | "kspan-user-syms" => {
                 SYS_PTRACE | DAC_READ_SEARCH | CHECKPOINT_RESTORE
@@ -46,6 +54,16 @@ fn each_thread_is_unprivileged_and_keeps_only_the_capabilities_of_its_work() {
         assert!(thread["Uid"].split('\t').all(|id| id == user));
         assert_eq!([&thread["NoNewPrivs"], &thread["Seccomp"]], ["1", "2"]);
     }
+}
+
+#[test]
+fn every_thread_is_moved_off_a_cpu_that_a_stall_holds() {
+    let unit = Unit::running();
+    // Nothing else wants that CPU, so the stall is hardly ever preempted.
+    let _stall = Running::workload("endless --cpu 1");
+    wait_for("every thread to leave the stalled CPU", || {
+        threads(unit.pid()).iter().all(|thread| thread["Cpus_allowed_list"] == "0").then_some(())
+    });
 }
 
 #[test]

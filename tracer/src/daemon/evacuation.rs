@@ -64,8 +64,10 @@ impl Evacuation {
                 None => free,
             };
             match affinity::confine(thread, cpus) {
-                Err(error) if kernel::is_refusal(&error) => return Err(error),
-                // Any other failure means that the thread has ended, or that its CPUs have gone.
+                Err(error) if kernel::is_refusal(&error) && thread == gettid() => {
+                    return Err(error);
+                }
+                // The thread has ended, its CPUs have gone, or it has yet to give up its privileges.
                 _ => {}
             }
         }

@@ -27,7 +27,7 @@ pub enum UpkeepRequest {
 }
 
 /// What it takes to reopen a sampler, attach a late hook, and read tracefs and debugfs.
-fn capabilities() -> &'static [Capability] {
+pub fn capabilities() -> &'static [Capability] {
     // At this level, Debian's and Ubuntu's kernels want CAP_SYS_ADMIN for every perf event.
     let is_paranoid = kernel::sysctl::<i32>("perf_event_paranoid").is_some_and(|level| level >= 3);
     if is_paranoid || !privileges::has(CAP_BPF) || !privileges::has(CAP_PERFMON) {
