@@ -119,7 +119,12 @@ impl Samples {
         // Noise can make a cost negative, which must not pay for another.
         let cost_ns = |series: Series| series.median().max(0.0);
         let switch_ns = cost_ns(self.added_to_switch(contender)?);
-        let interrupt_ns = cost_ns(self.added(contender, "interrupt")?);
+        let mut interrupt_ns = cost_ns(self.added(contender, "interrupt")?);
+        if more_interrupts > 0.0 {
+            // At such a rate, the light mode has its hooks on for one second in 31.
+            let steady_ns = cost_ns(self.added(contender, "steady-interrupt")?);
+            interrupt_ns = (interrupt_ns + 30.0 * steady_ns) / 31.0;
+        }
         let unseen_ns = figure(contender, "switches")?.with(
             figure(contender, "interrupts")?,
             |switches, interrupts| {
@@ -153,7 +158,7 @@ mod tests {
     fn a_profile_is_completed_with_the_hooks_that_it_cannot_see() {
         let mut samples = Samples::default();
         for (load, bare, with) in
-            [("getppid", 200, 210), ("pipe", 5000, 5440), ("interrupt", 2000, 2100)]
+            [("getppid", 200, 210), ("pipe", 5000, 5440), ("interrupt", 2000, 2310), ("steady-interrupt", 2000, 2000)]
         {
             let lines =
                 format!("nothing {load} {bare}\nlight bare:{load} {bare}\nlight {load} {with}");
@@ -163,7 +168,7 @@ mod tests {
             "light hook-percent:redis 0.5\nlight switches:redis 10000\nlight interrupts:redis 1000";
         samples.add(HERE, lines).unwrap();
         let percent = |more| samples.profiled("light", "redis", more).unwrap().show(2, "%");
-        assert_eq!([percent(0.0), percent(20_000.0)], ["0.71%", "0.91%"]);
+        assert_eq!([percent(0.0), percent(20_000.0)], ["0.73%", "0.72%"]);
     }
 
     #[test]

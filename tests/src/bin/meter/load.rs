@@ -108,7 +108,12 @@ impl Load {
         match self {
             Self::Steps(names) => {
                 let time = |name: &String| (name.clone(), timed(name, length / 3).number(name));
-                names.iter().map(time).collect()
+                let mut figures: Vec<_> = names.iter().map(time).collect();
+                if let Some(&(_, first_ns)) = figures.iter().find(|(name, _)| name == "interrupt") {
+                    let steady_ns = steady_interrupt(attached, length / 3).unwrap_or(first_ns);
+                    figures.push(("steady-interrupt".into(), steady_ns));
+                }
+                figures
             }
             Self::Threads => threads(attached, length),
             Self::Server { name, client, .. } => {
@@ -118,6 +123,16 @@ impl Load {
             }
         }
     }
+}
+
+/// The time of an interrupt once the light mode has had the time to rest its hooks. No other
+/// contender changes with the rate.
+fn steady_interrupt(attached: &Attached, length: Duration) -> Option<f64> {
+    const TWO_ROUNDS: Duration = Duration::from_millis(2500);
+    let metrics = attached.kspan.as_ref()?.metrics();
+    metrics.series("kspan_mode_info", &[r#"mode="light""#]).first()?;
+    timed("interrupt", TWO_ROUNDS);
+    Some(timed("interrupt", length).number("interrupt"))
 }
 
 /// A task that kspan had no state for would have no run-queue wait counted for its switches.
