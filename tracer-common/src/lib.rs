@@ -17,6 +17,7 @@ mod sampler;
 mod sched;
 mod serial;
 mod settings;
+mod snapshot;
 mod span;
 mod stats;
 mod turn;
@@ -32,6 +33,10 @@ pub use sampler::{Sample, SamplerClock, SoftirqSample};
 pub use sched::{Departure, Resched, Saved, Waited, flags_before_request};
 pub use serial::Serial;
 pub use settings::{AddressRange, Layout, Settings};
+pub use snapshot::{
+    Activity, LockKind, LockWait, SNAPSHOT_FRAMES, Sleeper, TASK_RTLOCK_WAIT, TaskSnapshot,
+    is_uninterruptible,
+};
 pub use span::{NAME_EXIT_GROUP, NAME_INTERRUPT, NAME_SIGNAL, Origin, Span, Stretch, Times};
 pub use stats::{Stats, Usage, rough_cost_ns};
 pub use turn::{Note, Turn};

@@ -70,6 +70,25 @@ pub struct Layout {
     /// The random state from which each syscall takes the offset of its stack, if the task has it.
     pub task_kstack_offset: u32,
 
+    // What only a scan of the tasks reads. `tracer-ebpf/src/locks.rs` says which kernel has which.
+    pub task_on_cpu: u32,
+    pub task_cpu: u32,
+    pub task_nvcsw: u32,
+    pub task_sum_exec_runtime: u32,
+    pub task_throttled: u32,
+    pub cfs_rq_throttle_count: u32,
+    pub task_blocker: u32,
+    pub mutex_owner: u32,
+    pub rwsem_owner: u32,
+    pub task_pi_blocked_on: u32,
+    pub rt_waiter_lock: u32,
+    pub rt_mutex_owner: u32,
+    /// The stack pointer that a task had when it left its CPU.
+    pub task_saved_sp: u32,
+    pub task_stack: u32,
+    pub mutex_wait_list: u32,
+    pub rwsem_wait_list: u32,
+
     // Each of these is the distance from a CPU's run queue to another of its per-CPU variables, as
     // a signed number, or 0 where the kernel lacks the variable.
     /// The same random state, if the CPU has it.

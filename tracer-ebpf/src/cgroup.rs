@@ -1,4 +1,4 @@
-//! The path of the current task's cgroup, read in the kernel because the cgroup may be gone by the
+//! The path of a task's cgroup, read in the kernel because the cgroup may be gone by the
 //! time that the daemon looks.
 
 use aya_ebpf::helpers::generated::{bpf_get_current_cgroup_id, bpf_probe_read_kernel_str};
@@ -9,10 +9,10 @@ use crate::task::Task;
 
 const DEEPEST: usize = 12;
 
-/// The address of the folder in cgroupfs of the current task's cgroup.
+/// The address of the folder in cgroupfs of a task's cgroup.
 #[inline(always)]
-fn current_node() -> u64 {
-    let set = read_word(Task::current().address() + u64::from(layout!(task_cgroups)));
+fn node_of(task: Task) -> u64 {
+    let set = read_word(task.address() + u64::from(layout!(task_cgroups)));
     // Version 1 points to a controller's state, and version 2 to the cgroup. A cgroup starts with
     // a state of its own that points back to it, so the same step serves both.
     let state = read_word(set + u64::from(layout!(css_set_state)));
@@ -23,7 +23,7 @@ fn current_node() -> u64 {
 #[inline(always)]
 pub fn current_id() -> u64 {
     if layout!(cgroup_v1) != 0 && layout!(can_read_memory) != 0 {
-        read_word(current_node() + u64::from(layout!(node_id)))
+        read_word(node_of(Task::current()) + u64::from(layout!(node_id)))
     } else {
         // SAFETY: the helper has no preconditions.
         unsafe { bpf_get_current_cgroup_id() }
@@ -31,9 +31,11 @@ pub fn current_id() -> u64 {
 }
 
 #[inline(always)]
-pub fn read_path(path: &mut CgroupPath) {
+pub fn read_path(task: Task, path: &mut CgroupPath) {
+    let can_read = layout!(can_read_memory) != 0 && layout!(task_cgroups) != 0;
+    let node = if can_read { node_of(task) } else { 0 };
     // SAFETY: it is a reference.
-    unsafe { kspan_cgroup_path(path) };
+    unsafe { kspan_cgroup_path(node, path) };
 }
 
 /// Global for the verifier's sake, as `kspan_emit` is.
@@ -42,22 +44,21 @@ pub fn read_path(path: &mut CgroupPath) {
 /// The pointer must be valid or null.
 #[unsafe(no_mangle)]
 #[inline(never)]
-unsafe extern "C" fn kspan_cgroup_path(path: *mut CgroupPath) -> i32 {
+unsafe extern "C" fn kspan_cgroup_path(node: u64, path: *mut CgroupPath) -> i32 {
     // SAFETY: the caller's promise.
     if let Some(path) = unsafe { path.as_mut() } {
-        walk_to_root(path);
+        walk_to_root(node, path);
     }
     0
 }
 
 #[inline(always)]
-fn walk_to_root(path: &mut CgroupPath) {
+fn walk_to_root(mut node: u64, path: &mut CgroupPath) {
     path.length = 0;
     path.whole = 0;
     if layout!(can_read_memory) == 0 || layout!(task_cgroups) == 0 {
         return;
     }
-    let mut node = current_node();
     for _ in 0..DEEPEST {
         let parent = read_word(node + u64::from(layout!(node_parent)));
         if parent == 0 {

@@ -16,9 +16,9 @@ fn is_on() -> bool {
 }
 
 #[inline(always)]
-fn current_is_marked() -> bool {
+fn is_marked(task: Task) -> bool {
     // SAFETY: the entry stays for as long as its task lives, and the mark never changes.
-    saved::find(Task::current()).is_some_and(|state| unsafe { (*state).is_of_command })
+    saved::find(task).is_some_and(|state| unsafe { (*state).is_of_command })
 }
 
 #[inline(always)]
@@ -40,12 +40,12 @@ fn current_is_kspan() -> bool {
 #[inline(always)]
 pub fn marks(new_task: Task) -> bool {
     is_on()
-        && (current_is_marked()
+        && (is_marked(Task::current())
             || (new_task.leader().tid() == new_task.tid() && current_is_kspan()))
 }
 
-/// Whether the daemon wants the current task's records.
+/// Whether the daemon wants a task's records.
 #[inline(always)]
-pub fn wants_current() -> bool {
-    !is_on() || current_is_marked()
+pub fn wants(task: Task) -> bool {
+    !is_on() || is_marked(task)
 }

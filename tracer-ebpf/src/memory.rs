@@ -50,10 +50,28 @@ impl Object {
 /// A word behind a pointer that the verifier knows no type for; 0 if it cannot be read.
 #[inline(always)]
 pub fn read_word(address: u64) -> u64 {
-    let mut word = 0u64;
+    read(address)
+}
+
+/// The same for an integer of any size.
+#[inline(always)]
+pub fn read<T: Default>(address: u64) -> T {
+    let mut value = T::default();
+    let size = size_of::<T>() as u32;
     // SAFETY: the helper checks the address, and the destination has the size given.
-    unsafe { bpf_probe_read_kernel((&raw mut word).cast(), 8, address as *const c_void) };
-    word
+    unsafe { bpf_probe_read_kernel((&raw mut value).cast(), size, address as *const c_void) };
+    value
+}
+
+/// A field of the struct at an address.
+#[inline(always)]
+pub fn field_at<T: Default>(address: u64, offset: u32) -> T {
+    read(address + u64::from(offset))
+}
+
+#[inline(always)]
+pub fn word_at(address: u64, offset: u32) -> u64 {
+    field_at(address, offset)
 }
 
 /// Word `index` of a program's context: an argument, or for a classic tracepoint a field.

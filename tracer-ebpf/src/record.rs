@@ -78,7 +78,7 @@ pub fn emit_with(
     stats: &mut Stats,
     describe: impl FnOnce(&mut Span),
 ) {
-    if !command::wants_current() {
+    if !command::wants(Task::current()) {
         return;
     }
     let entry = if !urgent && is_crowded() { None } else { RECORDS.reserve::<Record>(0) };
@@ -99,7 +99,7 @@ pub fn emit_with(
     record.tid = ids as u32;
     record.comm = task.comm();
     record.process = task.leader().comm();
-    cgroup::read_path(&mut record.cgroup);
+    cgroup::read_path(task, &mut record.cgroup);
     record.kernel_depth = 0;
     record.user_depth = 0;
     if let Some(context) = context {

@@ -6,13 +6,15 @@
 
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
-use tracer_common::{Class, Context, Cpu, Departure, Kind, Machine, SwitchReason, element};
+use tracer_common::{
+    Class, Context, Cpu, Departure, Kind, Machine, SwitchReason, element, is_uninterruptible,
+};
 
 use crate::hook::{Kernel, on_this_cpu};
 use crate::memory::{argument, layout};
 use crate::saved::with_state;
 use crate::task::Task;
-use crate::{command, recording, saved, sched_info, serial, usage};
+use crate::{command, recording, saved, sched_info, serial, sleepers, usage};
 
 /// What the switch of a runnable task interrupts, or `None` if the task is yielding.
 ///
@@ -78,6 +80,9 @@ fn switch_out(context: &BtfTracePointContext, cpu: &mut Cpu, kernel: &Kernel, no
     if departure == Departure::Runnable {
         preempted = preempted_in(context, cpu, kernel, task, preempt);
         reason = if preempted.is_some() { SwitchReason::Preempted } else { SwitchReason::Yield };
+    }
+    if departure == Departure::Asleep && is_uninterruptible(task.state()) {
+        sleepers::add(task, now_ns);
     }
     if let Some(count) = element(&mut cpu.stats.switches, reason as usize) {
         *count += 1;
@@ -164,6 +169,7 @@ fn kspan_switch(context: BtfTracePointContext) -> u32 {
         let next: Task = argument(&context, 2);
         cpu.owner = next.address();
         cpu.idle = next.is_idle().into();
+        sleepers::remove(next);
         let waited = if next.is_idle() {
             cpu.class = Class::Kthread;
             None

@@ -12,7 +12,7 @@ use aya_ebpf::programs::RawTracePointContext;
 use tracer_common::{Cpu, Origin, SOFTIRQS, Serial, Settings, SoftirqSample, element};
 
 use crate::hook::on_this_cpu;
-use crate::memory::{layout, read_word};
+use crate::memory::{layout, read};
 use crate::task::Task;
 
 /// The address of one of this CPU's variables.
@@ -27,16 +27,10 @@ fn kstack_offset(task: Task) -> Serial {
         Serial::of_state(task.object().field::<u32>(layout!(task_kstack_offset)).into())
     } else if layout!(cpu_kstack_offset) != 0 && layout!(can_read_memory) != 0 {
         // Some kernels have only 32 bits of it, and the rest of the word is another variable.
-        Serial::of_state(read_half_word(per_cpu(layout!(cpu_kstack_offset))).into())
+        Serial::of_state(read::<u32>(per_cpu(layout!(cpu_kstack_offset))).into())
     } else {
         Serial::NONE
     }
-}
-
-#[inline(always)]
-fn read_half_word(address: u64) -> u32 {
-    let [a, b, c, d, ..] = read_word(address).to_ne_bytes();
-    u32::from_ne_bytes([a, b, c, d])
 }
 
 /// Whether a user task's span has a serial on this kernel.
@@ -74,7 +68,7 @@ pub fn in_unhooked_softirq() -> bool {
     } else if layout!(task_preempt_count) != 0 {
         task.field(layout!(task_preempt_count))
     } else {
-        read_half_word(per_cpu(layout!(cpu_preempt_count)))
+        read::<u32>(per_cpu(layout!(cpu_preempt_count)))
     };
     count & SOFTIRQ_OFFSET != 0
 }

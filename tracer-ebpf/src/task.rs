@@ -35,6 +35,14 @@ impl Task {
         self.as_ptr() as u64
     }
 
+    /// Its address as a plain number, which is all that a global function may be given. To the
+    /// verifier, [`Self::address`] is still a pointer.
+    #[inline(always)]
+    pub fn number(self) -> u64 {
+        let pointer = self.as_ptr();
+        read_word((&raw const pointer) as u64)
+    }
+
     #[inline(always)]
     pub fn object(self) -> Object {
         self.0

@@ -50,7 +50,7 @@ fn note_path(id: u64) {
     if let Some(path) = PATH_SCRATCH.get_ptr_mut(0) {
         // SAFETY: the value is this CPU's, and interrupts are off.
         let path = unsafe { &mut *path };
-        cgroup::read_path(path);
+        cgroup::read_path(Task::current(), path);
         // The daemon counts a cgroup that has no path as `other`.
         let _ = CGROUP_PATHS.insert(id, &*path, 0);
     }

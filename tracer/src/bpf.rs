@@ -9,6 +9,7 @@ mod proof;
 mod recorder;
 mod ring;
 mod sampler;
+mod scan;
 mod shared;
 mod tables;
 mod watches;
@@ -31,6 +32,7 @@ pub use self::proof::Proof;
 pub use self::recorder::{RecordedCounts, Recorder, SiteRing};
 pub use self::ring::Ring;
 use self::sampler::Sampler;
+pub use self::scan::{RawScan, TaskScanner};
 pub use self::shared::Shared;
 pub use self::tables::UsageTables;
 pub use self::watches::Watched;
@@ -167,6 +169,11 @@ impl Probes {
             ring,
             tables,
         ))
+    }
+
+    /// `None` if the kernel allows no scan of its tasks, which the hooks then show.
+    pub fn take_scanner(&mut self) -> Option<TaskScanner> {
+        self.hooks.scanner.take()
     }
 
     pub fn take_alarms(&mut self) -> Result<[Alarm; 2]> {

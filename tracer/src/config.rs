@@ -46,6 +46,9 @@ pub struct WatchFlags {
     /// Report a syscall or work item that uses this much CPU time over all its sleeps [default: 10s]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     pub max_total_time: Option<Interval>,
+    /// Report a task that keeps others waiting this long for a kernel lock [default: 1s]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    pub max_block_time: Option<Interval>,
     /// Stop after this long
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     pub duration: Option<Interval>,
@@ -159,6 +162,10 @@ impl Config {
                 .max_total_time
                 .or(file.max_total_time)
                 .map_or(10_000_000_000, Interval::ns),
+            max_block_ns: flags
+                .max_block_time
+                .or(file.max_block_time)
+                .map_or(1_000_000_000, Interval::ns),
         };
         let mut rules = file.rule;
         if file.default_rules.unwrap_or(true) {

@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! reader -> assembly -> publisher -> each sink        upkeep
-//!              |
-//!           symbols
+//!           |     |
+//!      symbols   scanner
 //! ```
 //!
 //! Each hands on through a queue that never blocks, so a slow symbol look-up or a stuck disk
@@ -19,6 +19,8 @@ mod naming;
 mod publisher;
 mod queue;
 mod reader;
+mod scanner;
+mod scanning;
 pub mod sinks;
 pub mod snapshot;
 mod status;
@@ -39,6 +41,7 @@ use tracer_common::Stats;
 use self::assembly::Assembly;
 use self::evacuation::Evacuation;
 use self::naming::Naming;
+use self::scanning::Scanning;
 use self::sinks::Sink;
 pub use self::snapshot::{Recent, Snapshot};
 pub use self::status::Status;
@@ -217,10 +220,19 @@ impl Watchdog {
         Threads::new().spawn("symbols", &[Capability::CAP_SYSLOG], move || {
             loader.run(&requested, &answers, &shared)
         })?;
-        let assembly = Assembly::new(naming, fold, reports, status.clone());
+        let (scan_requests, requested) = crossbeam_channel::unbounded();
+        let (answers, scans) = crossbeam_channel::unbounded();
+        let scanner = probes.take_scanner();
+        let shared = status.clone();
+        // Before Linux 5.19, even reading an iterator takes this capability.
+        Threads::new().spawn("scan", &[Capability::CAP_BPF], move || {
+            scanner::run(scanner.as_ref(), &requested, &answers, &shared)
+        })?;
+        let assembly =
+            Assembly::new(naming, Scanning::new(scan_requests), fold, reports, status.clone());
         let suspects = upkeep_requests.clone();
         pipeline.spawn("assemble", &[], move || {
-            assembly.run(&unassembled, &symbol_answers, &suspects)
+            assembly.run(&unassembled, &symbol_answers, &scans, &suspects)
         })?;
         let shared = status.clone();
         pipeline.spawn("read", &[], move || reader::run(ring, &stopped, &records, &shared))?;

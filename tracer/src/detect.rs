@@ -1,16 +1,23 @@
 //! From observations to incidents. Nothing here reads a clock, does I/O or knows of Aya.
 
 mod assembler;
+pub mod chains;
 mod generic;
 mod judge;
 mod observation;
 pub mod profile;
 mod repeats;
+pub mod scan;
+mod schedule;
+mod spinning;
 mod storm;
+mod victims;
 
-pub use self::assembler::{Assembler, Host, Report};
+pub use self::assembler::{Assembler, Host, LockWaits, Report};
 pub use self::observation::{Observation, SpanKey};
 pub use self::repeats::RepeatLimiter;
+pub use self::schedule::ScanSchedule;
+pub use self::spinning::spin_reason;
 pub use self::storm::{Storm, StormDetector};
 
 /// On demand, a syscall is suspect once samples have found it for this long.
@@ -18,3 +25,6 @@ pub const SUSPECT_NS: u64 = 100_000_000;
 
 /// By this much kernel time, an incident has enough samples for a culprit that is likely to last.
 pub const SETTLED_NS: u64 = 5_000_000_000;
+
+/// A shorter wait is part of the ordinary give and take of a busy machine, and makes no victim.
+const LEAST_HARM_NS: u64 = 20_000_000;

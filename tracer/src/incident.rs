@@ -2,6 +2,7 @@
 
 mod call_tree;
 pub mod text;
+mod waiting;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -10,10 +11,15 @@ use serde::{Deserialize, Serialize};
 use tracer_common::Kind;
 
 pub use self::call_tree::CallTree;
+pub use self::waiting::{
+    HolderState, MAX_LISTED_VICTIMS, Thread, Victim, Victims, WaitReason, WaitsFor,
+};
 
 pub const SCHEMA: u32 = 1;
 /// The name of a frame that cannot be resolved.
 pub const UNRESOLVED: &str = "[unresolved]";
+/// What stands for the culprit of an incident that has none.
+pub const UNKNOWN_CULPRIT: &str = "unknown";
 /// The length at which a stretch is slow, unless the settings say otherwise.
 pub const DEFAULT_MAX_KERNEL_NS: u64 = 100_000_000;
 /// The name of a `return` span in which a signal kills the task.
@@ -120,6 +126,8 @@ pub enum Trigger {
     IrqStorm,
     /// A watched function passed its own limit
     Function,
+    /// Tasks waited too long for a kernel lock
+    Blocked,
 }
 
 impl Trigger {
@@ -240,6 +248,21 @@ pub struct Incident {
     /// Heaviest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hot: Vec<Hot>,
+    /// Set if its task only waited for another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waits_for: Option<WaitsFor>,
+    /// Set if other tasks waited for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub victims: Option<Victims>,
+    /// Set with the trigger `blocked`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder_state: Option<HolderState>,
+    /// The task that had the CPU of a holder that was preempted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preempted_by: Option<Thread>,
+    /// The holders wait for each other in a cycle.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub deadlock: bool,
     /// Most samples first.
     pub stacks: Vec<Stack>,
     pub user_stack: Vec<String>,
@@ -250,7 +273,7 @@ pub struct Incident {
 impl Incident {
     /// The culprit, or what stands for it in a label.
     pub fn culprit_label(&self) -> &str {
-        self.culprit.as_deref().unwrap_or("unknown")
+        self.culprit.as_deref().unwrap_or(UNKNOWN_CULPRIT)
     }
 
     /// The label of its culprit, and then its other culprits.
@@ -265,13 +288,15 @@ impl Incident {
 
     /// Whether the figures on preemption mean anything for it.
     pub fn counts_preemptions(&self) -> bool {
-        !matches!(self.trigger, Trigger::IrqStorm | Trigger::Function) && self.kind != Kind::Hardirq
+        !matches!(self.trigger, Trigger::IrqStorm | Trigger::Function | Trigger::Blocked)
+            && self.kind != Kind::Hardirq
     }
 
     /// The time that passed the limit.
     pub fn judged_ns(&self) -> u64 {
         match self.trigger {
             Trigger::TotalTime => self.total_kernel_ns.saturating_sub(self.ignored_ns.unwrap_or(0)),
+            Trigger::Blocked => self.victims.as_ref().map_or(0, |victims| victims.longest_ns),
             _ => self.kernel_ns,
         }
     }

@@ -8,6 +8,7 @@ pub mod descriptors;
 pub mod features;
 pub mod functions;
 pub mod hazards;
+pub mod locks;
 pub mod machine;
 pub mod names;
 pub mod perf;
@@ -53,6 +54,12 @@ pub fn sysctl<T: FromStr>(name: &str) -> Option<T> {
 pub fn now_ns() -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// The CPU time of the calling thread.
+pub fn thread_cpu_ns() -> u64 {
+    let used = clock_gettime(ClockId::ThreadCPUTime);
+    used.tv_sec as u64 * 1_000_000_000 + used.tv_nsec as u64
 }
 
 /// The time since boot, which counts a suspend and which nobody can set.

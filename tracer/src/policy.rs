@@ -28,6 +28,7 @@ pub struct Limits {
     pub max_kernel_ns: u64,
     pub lockup_ns: u64,
     pub max_total_ns: u64,
+    pub max_block_ns: u64,
 }
 
 impl Limits {
@@ -62,6 +63,7 @@ impl Policy {
             max_kernel_ns: least.max_kernel_ns.min(limits.max_kernel_ns),
             lockup_ns: least.lockup_ns.min(limits.lockup_ns),
             max_total_ns: least.max_total_ns.min(limits.max_total_ns),
+            max_block_ns: least.max_block_ns.min(limits.max_block_ns),
         })
     }
 
@@ -96,6 +98,7 @@ impl Policy {
                 max_kernel_ns: 100_000_000,
                 lockup_ns: 20_000_000_000,
                 max_total_ns: 10_000_000_000,
+                max_block_ns: 1_000_000_000,
             },
             rules: [parse(toml), parse(DEFAULT_RULES)].concat(),
             filter: Filter::default(),

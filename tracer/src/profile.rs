@@ -11,6 +11,7 @@ mod estimate;
 pub mod file;
 mod findings;
 pub mod gaps;
+pub mod holders;
 mod interrupts;
 mod latency;
 mod page;
@@ -81,6 +82,12 @@ pub struct Recording {
     pub switch_stacks: Vec<SwitchStack>,
     /// By work function.
     pub work: Named<Work>,
+    /// Whether kspan looked for preempted holders, which the first releases did not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sampled_holders: bool,
+    /// By the holder's process.
+    #[serde(default, skip_serializing_if = "Named::is_empty")]
+    pub preempted_holders: Named<PreemptedHolder>,
     /// Events that went uncounted, or were counted without their names, by reason.
     pub lost: Named<u64>,
     /// What could not be measured at all, and why.
@@ -111,6 +118,17 @@ pub struct Preempted {
     /// In a page fault, or on the way back from one.
     pub at_fault: u64,
     pub otherwise: u64,
+}
+
+/// The time that tasks slept on the kernel locks of a process that had lost its CPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PreemptedHolder {
+    /// How often a scan found a task waiting.
+    pub samples: u64,
+    /// By the process that slept.
+    pub waited_ns: Named<u64>,
+    /// The same time, by who had the holder's CPU.
+    pub behind_ns: Named<u64>,
 }
 
 /// What one process maps, by the size of its pages.
@@ -180,6 +198,7 @@ impl Recording {
         absorb_each(&mut self.processes, &other.processes, Tasks::absorb);
         absorb_each(&mut self.resched_delays, &other.resched_delays, Latency::absorb);
         absorb_each(&mut self.work, &other.work, Work::absorb);
+        absorb_each(&mut self.preempted_holders, &other.preempted_holders, PreemptedHolder::absorb);
         absorb_each(&mut self.lost, &other.lost, |sum, count| add(sum, *count));
         self.gaps.extend_from_slice(&other.gaps);
         self.gaps.sort();
@@ -226,6 +245,14 @@ impl Preempted {
     fn absorb(&mut self, other: &Self) {
         add(&mut self.at_fault, other.at_fault);
         add(&mut self.otherwise, other.otherwise);
+    }
+}
+
+impl PreemptedHolder {
+    fn absorb(&mut self, other: &Self) {
+        add(&mut self.samples, other.samples);
+        absorb_each(&mut self.waited_ns, &other.waited_ns, |sum, ns| add(sum, *ns));
+        absorb_each(&mut self.behind_ns, &other.behind_ns, |sum, ns| add(sum, *ns));
     }
 }
 

@@ -42,6 +42,7 @@ fn each_thread_is_unprivileged_and_keeps_only_the_capabilities_of_its_work() {
                     | SYS_PTRACE
                     | CHECKPOINT_RESTORE
             }
+            "kspan-scan" => BPF,
             "kspan-symbols" => SYSLOG,
             "kspan-publish" | "kspan-user-syms" => {
                 SYS_PTRACE | DAC_READ_SEARCH | CHECKPOINT_RESTORE

@@ -9,7 +9,7 @@ use tracer_common::Layout;
 
 use super::missed::{MissCounts, MissedRuns, recursion_misses};
 use super::plan::{Attachment, Point, TwoForms, WakeUp, classic_forms, plan, unbearable};
-use super::{Features, Mode};
+use super::{Features, Mode, TaskScanner};
 use crate::kernel;
 use crate::kernel::features::KernelFeatures;
 use crate::kernel::preemption::Preemption;
@@ -32,6 +32,8 @@ pub enum Hook {
     Resched,
     Kvm,
     Watch,
+    /// This is no hook, but it is loaded like one, and can fail like one.
+    Scan,
 }
 
 impl Hook {
@@ -59,6 +61,7 @@ impl Hook {
             Self::Resched => "reschedule delay is not measured",
             Self::Kvm => "long paths inside KVM_RUN are not reported",
             Self::Watch => "a function's limit is not enforced",
+            Self::Scan => "blocked tasks are not found, and incidents list no sleeping victims",
         }
     }
 }
@@ -126,6 +129,7 @@ pub struct Hooks {
     pub interrupts_rest: bool,
     missed: MissCounts,
     tracefs: Option<Tracefs>,
+    pub scanner: Option<TaskScanner>,
 }
 
 impl Hooks {
@@ -166,6 +170,8 @@ impl Hooks {
         if selection.features.mode == Mode::Light {
             outcomes.remove(&Hook::Resched);
         }
+        let scanner = TaskScanner::load(ebpf, &kernel, kernel_features);
+        outcomes.insert(Hook::Scan, scanner.as_ref().map(drop).map_err(HookOff::clone));
         let mut hooks = Self {
             outcomes,
             classic_failure,
@@ -175,6 +181,7 @@ impl Hooks {
             interrupts_rest: false,
             missed: MissCounts::default(),
             tracefs,
+            scanner: scanner.ok(),
         };
         hooks.for_each_family(|attachment| attachment.load(ebpf, Some(&kernel)), |_| ())?;
         Ok(hooks)

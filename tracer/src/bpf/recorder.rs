@@ -1,6 +1,7 @@
 //! The programs as `kspan record` holds them: the scheduler's hooks alone, with their detail on.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,7 +13,7 @@ use tracer_common::{Layout, Loss};
 
 use super::hooks::Selection;
 use super::hooks::{Hook, Hooks};
-use super::{MapSizes, Plain, Resolution, Shared, default_max_tasks, load_maps, take_map};
+use super::{MapSizes, Plain, RawScan, Resolution, Shared, default_max_tasks, load_maps, take_map};
 use crate::kernel::features::KernelFeatures;
 use crate::kernel::preemption::Preemption;
 use crate::kernel::{cpus, privileges};
@@ -24,8 +25,8 @@ unsafe impl aya::Pod for Plain<Key> {}
 unsafe impl aya::Pod for Plain<Tally> {}
 
 /// The hooks that tell what a switch interrupted. Syscalls and interrupts go untouched.
-pub const HOOKS: [Hook; 5] =
-    [Hook::Sched, Hook::Softirq, Hook::Workqueue, Hook::WorkQueued, Hook::Resched];
+pub const HOOKS: [Hook; 6] =
+    [Hook::Sched, Hook::Softirq, Hook::Workqueue, Hook::WorkQueued, Hook::Resched, Hook::Scan];
 
 /// The maps that only a recording fills, with their sizes for one and for the daemon.
 pub const MAPS: [(&str, u32, u32); 7] = [
@@ -41,7 +42,7 @@ pub const MAPS: [(&str, u32, u32); 7] = [
 pub struct Recorder {
     ebpf: Ebpf,
     hooks: Hooks,
-    shared: Shared,
+    shared: Arc<Shared>,
     /// The cause and the fix, if the kernel hides its symbols.
     hidden_symbols: Option<String>,
 }
@@ -79,7 +80,7 @@ impl Recorder {
                 Layout { can_read_memory: 0, entry_below_regs: 0, ..kernel_features.layout };
             load(&kernel_features).map_err(|_| error)
         })?;
-        let shared = Shared::map(&mut ebpf, slots, RING_BYTES)?;
+        let shared = Arc::new(Shared::map(&mut ebpf, slots, RING_BYTES)?);
         // No span is ever long enough for a record.
         shared.set_resolution(
             Resolution {
@@ -103,6 +104,13 @@ impl Recorder {
 
     pub fn attach(&mut self) -> Result<()> {
         self.hooks.attach(&mut self.ebpf, |_| ())
+    }
+
+    /// What scans the tasks, if the kernel allows that. It does so only while one could be waiting.
+    pub fn take_scanner(&mut self) -> Option<impl Fn() -> Option<RawScan> + use<>> {
+        let scanner = self.hooks.scanner.take()?;
+        let shared = self.shared.clone();
+        Some(move || shared.sleepers().next().and_then(|_| scanner.scan(&shared).ok()))
     }
 
     /// Detaches, and then reads the tables.

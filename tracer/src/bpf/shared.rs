@@ -10,8 +10,8 @@ use aya::maps::Map;
 use parking_lot::Mutex;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use tracer_common::{
-    AddressRange, Cpu, Histogram, InterruptLoad, Kind, SamplerClock, Settings, Stats, SwitchReason,
-    WATCHES,
+    AddressRange, Cpu, Histogram, InterruptLoad, Kind, SamplerClock, Settings, Sleeper, Stats,
+    SwitchReason, WATCHES,
 };
 
 use super::Features;
@@ -83,6 +83,7 @@ impl Drop for Mapping {
 pub struct Shared {
     cpus: Mapping,
     settings: Mapping,
+    sleepers: Mapping,
     pub slots: u32,
     /// A hook that is preempted while it counts can put an old value back. Totals never fall.
     highest: Mutex<[u64; STATS_WORDS]>,
@@ -96,7 +97,9 @@ impl Shared {
             .word(offset_of!(Settings, ring_crowded_bytes))
             .store(u64::from(ring_bytes) / 4 * 3, Relaxed);
         settings.word(offset_of!(Settings, urgent_bit)).store(u64::MAX, Relaxed);
-        let shared = Self { cpus, settings, slots, highest: Mutex::new([0; STATS_WORDS]) };
+        let sleepers = Mapping::new(ebpf, "SLEEPERS", Sleeper::PLACES as usize * WORD_BYTES)?;
+        let shared =
+            Self { cpus, settings, sleepers, slots, highest: Mutex::new([0; STATS_WORDS]) };
         (0..WATCHES).for_each(|number| shared.set_watch_limit(number, u64::MAX));
         Ok(shared)
     }
@@ -217,6 +220,25 @@ impl Shared {
     pub(super) fn forget_open_interrupts(&self) {
         for cpu in 0..self.slots {
             self.cpus.word(Self::at(cpu, offset_of!(Cpu, hardirq.entered_ns))).store(0, Relaxed);
+        }
+    }
+
+    /// The tasks that the switch hook has seen go into an uninterruptible sleep.
+    pub fn sleepers(&self) -> impl Iterator<Item = Sleeper> {
+        self.sleepers.0.iter().map(|word| word.load(Relaxed)).filter(|&word| word != 0).map(Sleeper)
+    }
+
+    pub(super) fn asleep_since_ns(&self, tid: u32) -> Option<u64> {
+        let sleeper = Sleeper(self.sleepers.0[Sleeper::place_of(tid) as usize].load(Relaxed));
+        (sleeper.tid() == tid).then(|| sleeper.since_ns())
+    }
+
+    /// A task whose return to a CPU the hook missed would otherwise seem to sleep for ever.
+    pub(super) fn forget_sleepers(&self, is_awake: impl Fn(Sleeper) -> bool) {
+        for sleeper in self.sleepers().filter(|&sleeper| is_awake(sleeper)) {
+            let place = &self.sleepers.0[Sleeper::place_of(sleeper.tid()) as usize];
+            // If the hook has written there meanwhile, it knows better.
+            let _ = place.compare_exchange(sleeper.0, 0, Relaxed, Relaxed);
         }
     }
 

@@ -56,10 +56,11 @@ impl Check {
         let web = web::describe(&config.web)?;
         let limits = config.policy.limits;
         let detail = format!(
-            "valid: max_kernel_time {}, lockup_time {}, max_total_time {}, {} rules",
+            "valid: max_kernel_time {}, lockup_time {}, max_total_time {}, max_block_time {}, {} rules",
             readable(limits.max_kernel_ns),
             readable(limits.lockup_ns),
             readable(limits.max_total_ns),
+            readable(limits.max_block_ns),
             config.policy.rules.len()
         );
         // This much needs no privilege, so it is said before anything else can fail.

@@ -14,6 +14,7 @@ use super::stop::Stop;
 use crate::bpf::Recorder;
 use crate::config;
 use crate::kernel::{self, preemption, privileges};
+use crate::profile::holders::HolderSampler;
 use crate::profile::sites::{Follower, MAX_NAMES};
 use crate::profile::{Recording, build, file, gaps, settings, summary};
 use crate::symbols::kallsyms::SymbolTable;
@@ -78,6 +79,7 @@ impl Record {
         let (mut recorder, sites) = Recorder::load(&preemption, self.max_tasks)?;
         let follower = Follower::start(sites)?;
         recorder.attach()?;
+        let holders = recorder.take_scanner().map(HolderSampler::start).transpose()?;
         let started_at = SystemTime::now();
         let started = Instant::now();
         match (self.child.program(), self.duration) {
@@ -92,6 +94,7 @@ impl Record {
             Ending::NeverRan(status) => return Ok((None, status)),
         };
         let duration_ns = units::nanos(started.elapsed()).max(1);
+        let holders = holders.map(HolderSampler::finish);
         let counts = recorder.finish()?;
 
         let last_model = models.read().model;
@@ -119,6 +122,8 @@ impl Record {
                     .into()
             }),
             settings: settings::read(&preemption),
+            sampled_holders: holders.is_some(),
+            preempted_holders: holders.unwrap_or_default(),
             ..Recording::default()
         };
         build::fill(

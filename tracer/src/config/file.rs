@@ -22,6 +22,7 @@ pub struct File {
     pub max_kernel_time: Option<Interval>,
     pub lockup_time: Option<Interval>,
     pub max_total_time: Option<Interval>,
+    pub max_block_time: Option<Interval>,
     pub duration: Option<Interval>,
     pub format: Option<Format>,
     pub output: Option<PathBuf>,

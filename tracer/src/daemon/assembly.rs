@@ -9,8 +9,10 @@ use crossbeam_channel::{Receiver, Sender, select};
 use tracer_common::{Event, Kind, Record};
 
 use super::naming::{Answer, Naming};
+use super::scanning::Scanning;
 use super::upkeep::UpkeepRequest;
 use super::{Status, decode};
+use crate::bpf::RawScan;
 use crate::daemon::health::{Dropped, Thread};
 use crate::daemon::metrics::Now;
 use crate::daemon::queue::{Queue, Urgency};
@@ -26,6 +28,7 @@ pub struct Assembly {
     /// The policy that the assembler's was made from.
     configured: Arc<Policy>,
     naming: Naming,
+    scanning: Scanning,
     /// By CPU.
     storms: Vec<StormDetector>,
     /// `None` if every incident is written.
@@ -38,7 +41,13 @@ pub struct Assembly {
 }
 
 impl Assembly {
-    pub fn new(naming: Naming, fold: bool, reports: Queue<Report>, status: Arc<Status>) -> Self {
+    pub fn new(
+        naming: Naming,
+        scanning: Scanning,
+        fold: bool,
+        reports: Queue<Report>,
+        status: Arc<Status>,
+    ) -> Self {
         let seed = RandomState::new().hash_one(()) as u32;
         let configured = status.policy.lock().clone();
         // A storm is no process's doing.
@@ -47,6 +56,7 @@ impl Assembly {
             assembler: Assembler::new(enforceable(&configured, &status), seed),
             configured,
             naming,
+            scanning,
             storms: (0..storm_cpus).map(|_| StormDetector::default()).collect(),
             limiter: fold.then(RepeatLimiter::default),
             reports,
@@ -69,6 +79,7 @@ impl Assembly {
         mut self,
         records: &Receiver<Box<Record>>,
         answers: &Receiver<Answer>,
+        scans: &Receiver<Option<RawScan>>,
         upkeep: &Sender<UpkeepRequest>,
     ) {
         let mut next_tick = Instant::now();
@@ -81,12 +92,14 @@ impl Assembly {
                     Err(_) => break,
                 },
                 recv(answers) -> answer => answer.into_iter().for_each(|answer| self.naming.take_answer(answer)),
+                recv(scans) -> scan => self.scanning.take_answer(scan.ok().flatten()),
                 default(next_tick.saturating_duration_since(Instant::now())) => {}
             }
             self.follow_policy();
             while let Some(record) = ready.take().or_else(|| self.naming.release(Instant::now())) {
                 self.observe(&record);
             }
+            self.observe_scan();
             let has_suspect =
                 self.status.features.syscalls_on_demand && self.assembler.has_suspect();
             if has_suspect != had_suspect {
@@ -137,10 +150,25 @@ impl Assembly {
         if is_unproven && observation.shows_long_work() {
             self.note_length(observation.key.kind, observation.times.current.kernel_ns);
         }
+        self.scanning.follow_span(&observation, &self.status.shared);
         self.refresh_host();
         for report in self.assembler.observe(observation, &self.host) {
             self.publish(report);
         }
+    }
+
+    /// Judges the scan that has come, if one has.
+    fn observe_scan(&mut self) {
+        if !self.scanning.has_scan() {
+            return;
+        }
+        self.refresh_host();
+        let reports = self.scanning.release(&mut self.naming, |scan, left_out| {
+            self.status.drops.add(Dropped::TooManyWaiters, left_out);
+            self.assembler.observe_scan(scan, &self.host)
+        });
+        reports.into_iter().flatten().for_each(|report| self.publish(report));
+        self.status.blocking.lock().update(self.host.now_ns, self.assembler.lock_waits());
     }
 
     /// With `has_backlog`, records may wait in the ring or the queue, and they may be of any span.
@@ -148,6 +176,8 @@ impl Assembly {
         self.status.heartbeats.beat(Thread::Assembler);
         self.refresh_host();
         self.count_blind_time();
+        let waits = self.assembler.lock_waits();
+        self.scanning.follow_sleepers(&self.status.shared, waits, self.assembler.least_block_ns());
         let mut reports = self.read_storms();
         let is_delayed = |key: &SpanKey| has_backlog || self.naming.holds(key.started_ns);
         reports.extend(self.assembler.expire(&self.host, is_delayed));
@@ -163,6 +193,7 @@ impl Assembly {
         open.iter().for_each(|incident| self.note_estimated_length(incident));
         if let Some(limiter) = &self.limiter {
             open.retain(|incident| !limiter.is_held(&incident.id));
+            open.iter_mut().for_each(|incident| limiter.unlink(incident));
         }
         *self.status.open.lock() = open;
         self.status.drops.raise_to(Dropped::TooManySpans, self.assembler.crowded_out);
@@ -222,7 +253,7 @@ impl Assembly {
     }
 
     fn note_estimated_length(&self, incident: &Incident) {
-        if incident.estimated && incident.trigger != Trigger::IrqStorm {
+        if incident.estimated && !matches!(incident.trigger, Trigger::IrqStorm | Trigger::Blocked) {
             self.note_length(incident.kind, incident.kernel_ns);
         }
     }
@@ -242,7 +273,10 @@ impl Assembly {
         self.send(Report { incident, reached: true, user_addresses: Vec::new() });
     }
 
-    fn send(&self, report: Report) {
+    fn send(&self, mut report: Report) {
+        if let Some(limiter) = &self.limiter {
+            limiter.unlink(&mut report.incident);
+        }
         let urgency = Urgency::of(&report);
         if !self.reports.offer(report, urgency) {
             self.status.drops.add(Dropped::Backlog, 1);

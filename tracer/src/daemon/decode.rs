@@ -9,7 +9,7 @@ use tracer_common::{
 
 use super::Status;
 use crate::bpf::Shared;
-use crate::detect::{Observation, SpanKey, Storm};
+use crate::detect::{Observation, SpanKey, Storm, spin_reason};
 use crate::incident::{DYING_OF_SIGNAL, Frame, Task, bare_function};
 use crate::kernel::names;
 use crate::symbols::kernel::KernelSymbols;
@@ -26,7 +26,7 @@ fn kind(origin: &Origin) -> Kind {
 }
 
 /// A span's name, and for an interrupt that cannot be sampled, its handler.
-fn name(
+pub fn name(
     origin: &Origin,
     compat: bool,
     comm: &str,
@@ -105,6 +105,8 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
                 span.settled_ns.saturating_sub(unsampled_ns)..span.settled_ns,
             ),
         on_nohz_full_cpu: false,
+        unresponsive_cpu: spin_reason(&stack)
+            .and_then(|_| unresponsive_cpu(&status.shared, record.cpu, span.settled_ns)),
         stack,
         user_addresses: record
             .user_stack
@@ -112,6 +114,19 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
             .unwrap_or_default()
             .to_vec(),
     }
+}
+
+/// The only CPU besides `cpu` whose sampler was overdue at `at_ns`, if there was exactly one.
+fn unresponsive_cpu(shared: &Shared, cpu: u32, at_ns: u64) -> Option<u32> {
+    let was_overdue = |other: &u32| {
+        let clock = shared.sampler_clock(*other);
+        let is_late_since = |from_ns| at_ns > from_ns + 2 * clock.period_ns;
+        // It may have caught up since.
+        let was_in_gap = is_late_since(clock.gap_from_ns) && at_ns <= clock.gap_to_ns;
+        *other != cpu && clock.is_running() && (is_late_since(clock.last_ns) || was_in_gap)
+    };
+    let mut overdue = (0..shared.slots).filter(was_overdue);
+    overdue.next().filter(|_| overdue.next().is_none())
 }
 
 /// Whether there are other sampled CPUs, and the samplers of all missed the same time.
@@ -140,28 +155,16 @@ pub fn storm(storm: &Storm, symbols: &mut KernelSymbols) -> Observation {
     let origin = Origin { detail: storm.callback, ..Origin::new(storm.kind, storm.name) };
     let (name, handler) = name(&origin, false, "", symbols);
     let busy = Stretch { kernel_ns: storm.busy_ns, unsampled_ns: 0 };
+    let key = SpanKey { started_ns: storm.started_ns, first_cpu: storm.cpu, kind: storm.kind };
     Observation {
-        key: SpanKey { started_ns: storm.started_ns, first_cpu: storm.cpu, kind: storm.kind },
-        event: Event::Sample,
         handler: handler.or_else(|| Some(name.clone())),
-        name,
-        task: Task::default(),
-        cpu: storm.cpu,
         times: Times {
             current: busy,
             total: busy,
             interrupted_ns: storm.wall_ns - storm.busy_ns,
             ..Times::default()
         },
-        estimated: true,
-        rests_on_samples: false,
-        rests_on_registers: false,
-        needs_exit_hook: false,
-        vcpu: false,
-        all_cpus_stalled: false,
-        on_nohz_full_cpu: false,
-        stack: Vec::new(),
-        user_addresses: Vec::new(),
+        ..Observation::estimate(key, name, Task::default())
     }
 }
 

@@ -1,5 +1,6 @@
 //! The Prometheus metrics. The kernel's counters are read when they are scraped.
 
+mod blocking;
 mod family;
 mod incidents;
 mod longest;
@@ -12,6 +13,7 @@ use prometheus::TextEncoder;
 use strum::IntoEnumIterator;
 use tracer_common::{After, Class, Context, Kind, Request, Stats, SwitchReason};
 
+pub use self::blocking::Blocking;
 use self::family::Families;
 pub use self::incidents::{CulpritTime, IncidentMetrics, Now};
 pub use self::longest::Longest;
@@ -28,6 +30,7 @@ pub fn render(status: &Status) -> Result<String> {
     spans(&mut families, status, &stats);
     functions(&mut families, status, &stats);
     status.incidents.lock().export(&mut families, Now::read());
+    status.blocking.lock().export(&mut families, crate::kernel::now_ns());
     scheduler(&mut families, status, &stats);
     status.usage.lock().export(&mut families);
     health(&mut families, status, &stats);
@@ -64,6 +67,7 @@ fn spans(families: &mut Families, status: &Status, stats: &Stats) {
         ("max_kernel_time", limits.max_kernel_ns),
         ("lockup_time", limits.lockup_ns),
         ("max_total_time", limits.max_total_ns),
+        ("max_block_time", limits.max_block_ns),
     ] {
         family.value(&[("limit", limit)], seconds(ns));
     }

@@ -164,6 +164,21 @@ impl Naming {
         }
     }
 
+    /// Whether the addresses of a scan that came at `came_at` can be named, or have waited enough.
+    pub fn is_ready_for(
+        &mut self,
+        mut addresses: impl Iterator<Item = u64>,
+        came_at: Instant,
+        now: Instant,
+    ) -> bool {
+        let is_fresh = came_at <= self.looked_at + TRUSTED_FOR;
+        if is_fresh || !addresses.any(|address| self.symbols.table().is_loaded_code(address)) {
+            return true;
+        }
+        self.ask(now);
+        self.asked_at.is_some_and(|asked_at| now > asked_at + self.max_hold)
+    }
+
     pub fn release_regardless(&mut self) -> Option<Box<Record>> {
         self.held.pop_front().map(|(_, record)| record)
     }

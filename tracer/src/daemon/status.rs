@@ -10,7 +10,7 @@ use tracer_common::{Kind, Loss, Stats};
 
 use crate::bpf::{Features, Probes, Shared, Watched};
 use crate::daemon::health::{Dropped, Drops, Finding, Heartbeats, Thread};
-use crate::daemon::metrics::{CulpritTime, IncidentMetrics, Longest, UsageMetrics};
+use crate::daemon::metrics::{Blocking, CulpritTime, IncidentMetrics, Longest, UsageMetrics};
 use crate::incident::{Incident, Severity};
 use crate::kernel::cpus;
 use crate::kernel::preemption::Preemption;
@@ -46,6 +46,7 @@ pub struct Status {
     pub(super) open: Mutex<Vec<Incident>>,
     pub(super) incidents: Mutex<IncidentMetrics>,
     pub(super) longest: Mutex<Longest>,
+    pub(super) blocking: Mutex<Blocking>,
     pub(super) usage: Mutex<UsageMetrics>,
     /// Signalled whenever a sink fails.
     pub(super) sink_failed: tokio::sync::Notify,
@@ -80,6 +81,7 @@ impl Status {
             open: Mutex::default(),
             incidents: Mutex::default(),
             longest: Mutex::default(),
+            blocking: Mutex::default(),
             usage: Mutex::new(UsageMetrics::new(features)),
             sink_failed: tokio::sync::Notify::new(),
             heartbeats: Heartbeats::new(),

@@ -1,7 +1,12 @@
 //! Turns observations of spans into incidents. It has no clock and does no I/O.
 
+mod blockage;
+mod blocked;
 mod call;
+mod harm;
+mod occupants;
 mod raised;
+mod spin;
 mod storm;
 mod stretch;
 #[cfg(test)]
@@ -14,10 +19,15 @@ use std::time::{Duration, SystemTime};
 
 use tracer_common::Event;
 
+use self::blocked::Blocked;
+pub use self::blocked::LockWaits;
+use self::occupants::Occupants;
 use self::raised::Ids;
 use self::storm::RaisedStorm;
 use self::track::{Memory, Track};
+use super::chains::Chains;
 use super::judge::Judge;
+use super::scan::Scan;
 use super::{Observation, SpanKey, Storm};
 use crate::incident::{Incident, State};
 use crate::policy::Policy;
@@ -26,6 +36,8 @@ use crate::policy::Policy;
 const QUIET_NS: u64 = 5_000_000_000;
 /// A span that is runnable but gets no CPU says nothing either. It is given this long.
 const STARVED_NS: u64 = 600_000_000_000;
+/// A victim whose cause kept interrupts off waits this long after its end to hear what that was.
+const LINGER_NS: u64 = 200_000_000;
 const MAX_TRACKS: usize = 1024;
 const MAX_MEMORIES: usize = 4096;
 
@@ -71,6 +83,8 @@ pub struct Assembler {
     memories: VecDeque<(SpanKey, Memory)>,
     /// By CPU.
     storms: HashMap<u32, RaisedStorm>,
+    occupants: Occupants,
+    blocked: Blocked,
     /// Spans that were given up to make room for others.
     pub crowded_out: u64,
 }
@@ -84,6 +98,8 @@ impl Assembler {
             tracks: HashMap::new(),
             memories: VecDeque::new(),
             storms: HashMap::new(),
+            occupants: Occupants::default(),
+            blocked: Blocked::default(),
             crowded_out: 0,
         }
     }
@@ -105,6 +121,9 @@ impl Assembler {
                 host,
             ));
         }
+        self.occupants.update(&observation, host.now_ns);
+        self.blocked.observe(&observation);
+        self.claim_victims(&observation);
         let times_hold =
             event != Event::Gone && !(event == Event::Sleep && observation.rests_on_samples);
         let mut track = match self.tracks.remove(&key) {
@@ -114,19 +133,55 @@ impl Assembler {
             }
             None => return Vec::new(),
         };
+        self.find_cause(&mut track, &observation);
         let is_record_due = track.update(observation, &self.judge, &mut self.ids, host);
-        if matches!(event, Event::End | Event::Gone) {
-            return Vec::from_iter(track.report(State::Closed, host));
+        track.has_ended = matches!(event, Event::End | Event::Gone);
+        let awaits_cause = track.spins.cause().is_some_and(|cause| cause.span.is_none());
+        if track.has_ended && !awaits_cause {
+            return Vec::from_iter(self.report(&mut track, State::Closed, host));
         }
         let mut reports = Vec::new();
-        if is_record_due {
-            reports.extend(track.report(State::Open, host));
+        if is_record_due && !track.has_ended {
+            reports.extend(self.report(&mut track, State::Open, host));
         }
         if self.tracks.len() >= MAX_TRACKS {
             reports.extend(self.make_room(host));
         }
         self.tracks.insert(key, track);
         reports
+    }
+
+    /// The next record of a span that has been taken out of `tracks`.
+    fn report(&mut self, track: &mut Track, state: State, host: &Host) -> Option<Report> {
+        let mut report = track.report(state, host);
+        if let Some(report) = &mut report {
+            self.add_victims(track, &mut report.incident);
+            self.inform_victims(track);
+        }
+        if state != State::Open {
+            self.leave_with_cause(track);
+        }
+        report
+    }
+
+    /// Finds whom the long spans hurt, and opens, updates or closes the `blocked` incidents.
+    pub fn observe_scan(&mut self, scan: &Scan, host: &Host) -> Vec<Report> {
+        let chains = Chains::new(scan, self.occupants.running_at(scan.at_ns));
+        let waiting = self.blocked.follow_waits(scan, &chains, self.judge.policy.limits.lockup_ns);
+        self.charge_lock_waits(&waiting);
+        self.charge_cpu_waits(scan);
+        let reports = self.blocked.judge(scan, &chains, &waiting, &self.judge, &mut self.ids, host);
+        self.crowded_out += std::mem::take(&mut self.blocked.crowded_out);
+        reports
+    }
+
+    pub fn lock_waits(&self) -> LockWaits {
+        self.blocked.lock_waits()
+    }
+
+    /// No rule can make anything of a shorter wait for a lock.
+    pub fn least_block_ns(&self) -> u64 {
+        self.judge.least_block_ns
     }
 
     /// Whether a span that only the syscall exit hook can confirm is getting long.
@@ -162,7 +217,11 @@ impl Assembler {
     /// quiet if `is_delayed` says that the daemon has yet to pass its records on.
     pub fn expire(&mut self, host: &Host, is_delayed: impl Fn(&SpanKey) -> bool) -> Vec<Report> {
         let quiet = self.tracks.iter().filter(|(key, track)| {
-            let limit_ns = if track.may_have_stopped(host) { QUIET_NS } else { STARVED_NS };
+            let limit_ns = match track.may_have_stopped(host) {
+                _ if track.has_ended => LINGER_NS,
+                true => QUIET_NS,
+                false => STARVED_NS,
+            };
             host.now_ns.saturating_sub(track.heard_ns) >= limit_ns && !is_delayed(key)
         });
         let keys: Vec<_> = quiet.map(|(key, _)| *key).collect();
@@ -171,16 +230,27 @@ impl Assembler {
 
     /// The incidents that are open, as they stand now.
     pub fn open(&self, host: &Host) -> Vec<Incident> {
-        let spans = self.tracks.values().filter_map(|track| track.open_incident(host));
-        spans.chain(self.storms.values().map(|storm| storm.open_incident(host))).collect()
+        let spans = self.tracks.values().filter_map(|track| {
+            let mut incident = track.open_incident(host)?;
+            self.add_victims(track, &mut incident);
+            Some(incident)
+        });
+        let storms = self.storms.values().map(|storm| storm.open_incident(host));
+        spans.chain(storms).chain(self.blocked.open(host)).collect()
     }
 
     /// The last records, at shutdown.
     pub fn abandon(&mut self, host: &Host) -> Vec<Report> {
-        let spans =
-            self.tracks.drain().filter_map(|(_, mut track)| track.report(State::Abandoned, host));
+        let mut reports = Vec::new();
+        for key in Vec::from_iter(self.tracks.keys().copied()) {
+            let Some(mut track) = self.tracks.remove(&key) else { continue };
+            let state = if track.has_ended { State::Closed } else { State::Abandoned };
+            reports.extend(self.report(&mut track, state, host));
+        }
         let storms = self.storms.drain().map(|(_, mut storm)| storm.report(State::Abandoned, host));
-        spans.chain(storms).collect()
+        reports.extend(storms);
+        reports.extend(self.blocked.abandon(host));
+        reports
     }
 
     fn recall(&mut self, key: SpanKey) -> Memory {
@@ -196,7 +266,7 @@ impl Assembler {
             }
             self.memories.push_back((key, memory));
         }
-        track.report(State::Closed, host)
+        self.report(&mut track, State::Closed, host)
     }
 
     /// Gives up the span that matters least. Its next record, if any, brings it back.

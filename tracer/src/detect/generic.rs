@@ -18,6 +18,7 @@ const GENERIC: &[&str] = &[
     "xas_*", "rb_next", "rb_erase*", "rb_insert*", "find_next_*", "find_first_*",
     // Locking and waiting.
     "raw_spin_*", "raw_read_*", "raw_write_*", "rt_spin_*", "osq_*", "mutex_*", "rwsem_*",
+    "pv_native_safe_halt", "pv_wait*", "kvm_wait", "rtlock_*", "rt_mutex_*", "rtmutex_*",
     "rcu_read_lock", "rcu_read_unlock", "delay*", "udelay*", "const_udelay*",
     // Clocks, the scheduler and thunks.
     "read_tsc*", "ktime_get*", "sched_clock*", "preempt_*", "cond_resched*", "schedule",

@@ -39,19 +39,22 @@ pub struct Evidence {
     pub starving_ns: u64,
     /// The stretch is over, so samples can confirm no more of it.
     pub is_over: bool,
+    /// How much longer than others it may run before it is a lockup, since it only waits.
+    pub lockup_grace_ns: u64,
 }
 
 /// The verdict on one stretch.
 pub fn judge_stretch(evidence: Evidence, effect: &Effect) -> Option<Verdict> {
     let lockup_ns = effect.limits.lockup_ns;
     let slow_ns = effect.limits.slow_ns();
-    let starves_others = effect.unless_starving && evidence.starving_ns >= lockup_ns;
+    let paging_ns = lockup_ns.saturating_add(evidence.lockup_grace_ns);
+    let starves_others = effect.unless_starving && evidence.starving_ns >= paging_ns;
     let may_be_lockup = effect.max_severity == Severity::Lockup;
     let (severity, trigger, limit_ns) = if starves_others {
         (Severity::Lockup, Trigger::KernelTime, lockup_ns)
     } else if effect.ignore {
         return None;
-    } else if evidence.confirmed_ns >= lockup_ns && may_be_lockup {
+    } else if evidence.confirmed_ns >= paging_ns && may_be_lockup {
         (Severity::Lockup, Trigger::KernelTime, lockup_ns)
     } else if evidence.confirmed_ns >= slow_ns {
         (Severity::Slow, Trigger::KernelTime, slow_ns)
@@ -86,6 +89,12 @@ pub struct Judge {
     pub least_stretch_ns: u64,
     /// No rule can make anything of a smaller total.
     pub least_total_ns: u64,
+    /// No rule can make a lockup of a shorter stretch.
+    pub least_lockup_ns: u64,
+    /// No rule can make anything of a shorter wait for a lock.
+    pub least_block_ns: u64,
+    /// The time between two samples.
+    pub period_ns: u64,
 }
 
 impl Judge {
@@ -94,16 +103,24 @@ impl Judge {
         // On demand, a span becomes suspect well before it passes a limit, unless a rule says not.
         let least_stretch_ns = strictest.slow_ns().min(SUSPECT_NS);
         let least_total_ns = strictest.max_total_ns / 4;
-        Self { policy, least_stretch_ns, least_total_ns }
+        Self {
+            least_stretch_ns,
+            least_total_ns,
+            least_lockup_ns: strictest.lockup_ns,
+            least_block_ns: strictest.max_block_ns,
+            period_ns: policy.resolution().period_ns,
+            policy,
+        }
     }
 
-    /// The effect of the first rule that matches a span with these samples.
-    pub fn effect(&self, span: &Observation, samples: &Profile) -> Effect {
+    /// The effect of the first rule that matches a span with these samples, for this trigger.
+    pub fn effect(&self, span: &Observation, trigger: Trigger, samples: &Profile) -> Effect {
         let culprits = match &span.handler {
             Some(handler) => vec![handler.as_str()],
             None => samples.possible_culprits(),
         };
         self.policy.effect(&Subject {
+            trigger,
             kind: span.key.kind,
             name: &span.name,
             task: &span.task,

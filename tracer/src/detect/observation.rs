@@ -46,12 +46,48 @@ pub struct Observation {
     pub all_cpus_stalled: bool,
     /// Its CPU is nohz_full, and has no sampler.
     pub on_nohz_full_cpu: bool,
+    /// If it is spinning, the one other CPU that was taking no interrupts.
+    pub unresponsive_cpu: Option<u32>,
     /// Leaf first.
     pub stack: Vec<Frame>,
     pub user_addresses: Vec<u64>,
 }
 
 impl Observation {
+    /// A span that no BPF record describes. It has no times yet, and no stack.
+    pub fn estimate(key: SpanKey, name: String, task: Task) -> Self {
+        Self {
+            key,
+            event: Event::Sample,
+            name,
+            handler: None,
+            task,
+            cpu: key.first_cpu,
+            times: Times::default(),
+            estimated: true,
+            rests_on_samples: false,
+            rests_on_registers: false,
+            needs_exit_hook: false,
+            vcpu: false,
+            all_cpus_stalled: false,
+            on_nohz_full_cpu: false,
+            unresponsive_cpu: None,
+            stack: Vec::new(),
+            user_addresses: Vec::new(),
+        }
+    }
+
+    /// When the record was made.
+    pub fn at_ns(&self) -> u64 {
+        self.key.started_ns + self.times.wall_ns()
+    }
+
+    /// For how long the span has had its CPU. If it has never lost it, that includes its interrupts.
+    pub fn unpreempted_wall_ns(&self) -> u64 {
+        let has_left_cpu = self.times.runqueue_ns > 0 || self.times.sleep_ns > 0;
+        if has_left_cpu { self.times.unpreempted_ns } else { self.times.wall_ns() }
+    }
+
     /// Whether the span was known to be one entry only by its registers, which is no proof. A tight
     /// loop around an instruction that the kernel emulates has the same registers at every entry.
     pub fn needs_stack_proof(&self) -> bool {

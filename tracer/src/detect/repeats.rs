@@ -1,10 +1,10 @@
 //! Storm control: repeats of one culprit in one process become one record with a count.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 
 use tracer_common::Kind;
 
-use crate::incident::{Incident, Severity, State, Task, Trigger};
+use crate::incident::{Incident, Severity, State, Task, Trigger, WaitsFor};
 use crate::text::instance;
 
 const WINDOW_NS: u64 = 60_000_000_000;
@@ -17,34 +17,55 @@ const MAX_GROUPS: usize = 60;
 const LONGEST_HOLD_NS: u64 = 10_000_000_000;
 const RELEASE_GAP_NS: u64 = 1_000_000_000;
 
+/// A link between two incidents is made while both run, so only recent ids can be in one.
+const MAX_REMEMBERED: usize = 1024;
 /// As many as the metrics have series for.
 const MAX_CULPRITS: usize = 256;
 
 /// What incidents must share to be repeats of each other.
 #[derive(PartialEq, Eq, Hash)]
-struct Likeness {
-    kind: Kind,
-    trigger: Trigger,
-    name: String,
-    culprit: Option<String>,
-    process: Option<String>,
+enum Likeness {
+    Path {
+        kind: Kind,
+        trigger: Trigger,
+        name: String,
+        culprit: Option<String>,
+        process: Option<String>,
+    },
+    /// The victims of one cause are one story, whatever each of them was doing.
+    VictimOf { cpu: Option<u32>, tid: Option<u32> },
+}
+
+fn process_of(incident: &Incident) -> Option<String> {
+    let process = &incident.task.process;
+    match incident.kind {
+        // An interrupt belongs to no process, whichever it lands on.
+        Kind::Hardirq | Kind::Softirq => None,
+        Kind::Work | Kind::Kthread => Some(instance::strip_kernel_thread(process)),
+        Kind::Syscall | Kind::Fault | Kind::Return => Some(process.clone()),
+    }
+}
+
+/// What a span spun for, if that is known.
+fn cause_of(incident: &Incident) -> Option<&WaitsFor> {
+    let wait = incident.waits_for.as_ref()?;
+    (wait.names_a_cause() && incident.trigger != Trigger::Blocked).then_some(wait)
 }
 
 impl Likeness {
     fn of(incident: &Incident) -> Self {
-        let process = &incident.task.process;
-        let process = match incident.kind {
-            // An interrupt belongs to no process, whichever it lands on.
-            Kind::Hardirq | Kind::Softirq => None,
-            Kind::Work | Kind::Kthread => Some(instance::strip_kernel_thread(process)),
-            Kind::Syscall | Kind::Fault | Kind::Return => Some(process.clone()),
-        };
-        Self {
+        if let Some(cause) = cause_of(incident) {
+            return Self::VictimOf {
+                cpu: cause.cpu,
+                tid: cause.task.as_ref().map(|task| task.tid),
+            };
+        }
+        Self::Path {
             kind: incident.kind,
             trigger: incident.trigger,
             name: incident.name.clone(),
             culprit: incident.culprit.clone(),
-            process,
+            process: process_of(incident),
         }
     }
 }
@@ -57,7 +78,7 @@ struct Group {
     longest: Option<Incident>,
     /// The culprits under which the metrics have counted them.
     culprits: BTreeSet<String>,
-    /// Whether they are of more than one process, which happens only once there are too many groups.
+    /// Whether they are of more than one process, as victims can be, and those that find no group.
     is_mixed: bool,
 }
 
@@ -67,7 +88,7 @@ impl Group {
         let room = MAX_CULPRITS.saturating_sub(self.culprits.len());
         self.culprits.extend(incident.culprit_labels().take(room).map(str::to_owned));
         let longest = self.longest.get_or_insert_with(|| incident.clone());
-        self.is_mixed |= Likeness::of(longest).process != Likeness::of(incident).process;
+        self.is_mixed |= process_of(longest) != process_of(incident);
         if incident.judged_ns() > longest.judged_ns() {
             longest.clone_from(incident);
         }
@@ -98,6 +119,8 @@ pub struct RepeatLimiter {
     shown: HashSet<String>,
     held: HashMap<String, (u64, Incident)>,
     next_release_ns: u64,
+    /// The ids of the latest incidents that were folded, oldest first.
+    folded: VecDeque<String>,
 }
 
 impl RepeatLimiter {
@@ -123,7 +146,8 @@ impl RepeatLimiter {
         let likeness = Some(Likeness::of(incident));
         let has_room = self.groups.len() < MAX_GROUPS || self.groups.contains_key(&likeness);
         let group = self.groups.entry(likeness.filter(|_| has_room)).or_default();
-        let is_within_quota = group.written < EACH_IN_FULL && self.written < ALL_IN_FULL;
+        let quota = if cause_of(incident).is_some() { 1 } else { EACH_IN_FULL };
+        let is_within_quota = group.written < quota && self.written < ALL_IN_FULL;
         // The metrics name a culprit at once, so a search for it must not wait for the summary.
         let is_new_culprit =
             self.culprits.len() < MAX_CULPRITS && !self.culprits.contains(incident.culprit_label());
@@ -135,6 +159,10 @@ impl RepeatLimiter {
         }
         if incident.state != State::Open {
             group.fold(incident);
+            self.folded.push_back(incident.id.clone());
+            if self.folded.len() > MAX_REMEMBERED {
+                self.folded.pop_front();
+            }
         }
         false
     }
@@ -145,13 +173,24 @@ impl RepeatLimiter {
         self.held.contains_key(id)
     }
 
+    /// Takes out the ids of a record's cause and victims where those have been folded, or may yet be.
+    pub fn unlink(&self, incident: &mut Incident) {
+        let victims = incident.victims.iter_mut().flat_map(|victims| &mut victims.tasks);
+        let of_victims = victims.map(|victim| &mut victim.incident);
+        for link in of_victims.chain(incident.waits_for.iter_mut().map(|wait| &mut wait.incident)) {
+            link.take_if(|id| self.is_held(id) || self.folded.contains(id));
+        }
+    }
+
     /// The incident that has been held back for longest, if that is too long; one a second at most.
     pub fn release(&mut self, now_ns: u64) -> Option<Incident> {
         if now_ns < self.next_release_ns {
             return None;
         }
         self.next_release_ns = now_ns + RELEASE_GAP_NS;
-        let oldest = self.held.iter().min_by_key(|(_, (since_ns, _))| since_ns);
+        // The record of a victim's cause lists it already.
+        let held = self.held.iter().filter(|(_, (_, incident))| cause_of(incident).is_none());
+        let oldest = held.min_by_key(|(_, (since_ns, _))| since_ns);
         let (id, _) = oldest.filter(|(_, (since_ns, _))| now_ns >= since_ns + LONGEST_HOLD_NS)?;
         let (id, (_, incident)) = self.held.remove_entry(&id.clone())?;
         self.shown.insert(id);

@@ -2,6 +2,7 @@
 
 mod advice;
 mod tree;
+pub mod waiting;
 
 use tracer_common::Kind;
 
@@ -18,16 +19,21 @@ pub fn sentence(incident: &Incident) -> String {
         _ if task.comm == task.process => format!("{} (pid {})", task.comm, task.pid),
         _ => format!("{} (pid {}, thread {})", task.process, task.pid, task.comm),
     };
+    let is_about_waiting = incident.waits_for.is_some() || incident.trigger == Trigger::Blocked;
     let what = match kind {
         Kind::Syscall => format!("in syscall {name}"),
         Kind::Hardirq => format!("in interrupt {name}"),
         Kind::Softirq => format!("in softirq {name}"),
         Kind::Work => format!("in work item {name}"),
+        Kind::Kthread if is_about_waiting => "in a kernel thread".to_owned(),
         Kind::Kthread => "without sleeping".to_owned(),
         Kind::Fault => "in a page fault".to_owned(),
         Kind::Return if name == DYING_OF_SIGNAL => "dying of a signal".to_owned(),
         Kind::Return => format!("on its way back from {name}"),
     };
+    if let Some(sentence) = waiting::sentence(incident, &who, &what) {
+        return sentence;
+    }
     let about = if incident.estimated { "about " } else { "" };
     let time = match incident.trigger {
         Trigger::TotalTime => format!("{about}{} in all", readable(incident.judged_ns())),
@@ -43,7 +49,9 @@ pub fn sentence(incident: &Incident) -> String {
         ),
         Trigger::NoTicks => format!("{about}{} with no timer tick", readable(incident.kernel_ns)),
         Trigger::Function => format!("{} in one watched call,", readable(incident.kernel_ns)),
-        Trigger::KernelTime => format!("{about}{}", readable(incident.kernel_ns)),
+        Trigger::KernelTime | Trigger::Blocked => {
+            format!("{about}{}", readable(incident.kernel_ns))
+        }
     };
     let verb = match incident.state {
         State::Open => "has spent",
@@ -65,8 +73,16 @@ pub fn headline(incident: &Incident) -> String {
         0 => String::new(),
         more => format!(" (and {more} more folded into this one)"),
     };
+    // A `blocked` incident's sentence is about its victims already.
+    let harm = incident.victims.as_ref().filter(|_| incident.trigger != Trigger::Blocked);
+    let harm = harm.map_or(String::new(), |victims| format!("; {}", waiting::harm(victims)));
+    // Where nobody can be named, the function in which a victim waits is all that there is.
+    let role = match &incident.waits_for {
+        Some(wait) if !wait.names_a_cause() && incident.culprit.is_some() => "waiting in",
+        _ => "culprit",
+    };
     format!(
-        "{severity}: {}; {state}; culprit {}{repeats}",
+        "{severity}: {}; {state}; {role} {}{harm}{repeats}",
         sentence(incident),
         incident.culprit_label()
     )
@@ -141,6 +157,8 @@ fn id_line(incident: &Incident) -> String {
 pub fn report(incident: &Incident) -> String {
     let user_stack = Some(incident.user_stack.join(" < ")).filter(|text| !text.is_empty());
     let sections = [
+        ("cause", Vec::from_iter(waiting::cause_line(incident))),
+        ("victims", waiting::victim_lines(incident)),
         ("wall", time_lines(incident)),
         ("stack", stack_lines(incident)),
         ("hot", Vec::from_iter(hot_functions(incident))),

@@ -5,6 +5,7 @@ use tracer_common::Layout;
 
 use super::btf::{self, Btf, Structs};
 use super::hazards::Hazards;
+use super::locks::{self, LockEvidence};
 use super::{Unsupported, cgroups};
 
 const PF_IO_WORKER: u32 = 0x10;
@@ -22,6 +23,8 @@ pub struct KernelFeatures {
     /// Whether the kernel has the event of a reschedule request, safe to hook or not.
     pub has_resched_event: bool,
     pub hazards: Hazards,
+    /// `None` if tasks cannot be scanned.
+    pub lock_evidence: Option<LockEvidence>,
     /// The controller that names cgroups, on a machine that has only version 1.
     pub cgroup_controller: Option<&'static str>,
 }
@@ -167,6 +170,7 @@ impl KernelFeatures {
             layout.event_interrupts = interrupts;
         }
         find_serials(&mut layout, btf, &structs);
+        let lock_evidence = locks::find(&mut layout, &structs, has_function("rwsem_owner"));
         let v1_controller = cgroups::v1_controller().and_then(|name| {
             Some((name, btf.enum_value("cgroup_subsys_id", &format!("{name}_cgrp_id"))?))
         });
@@ -206,6 +210,7 @@ impl KernelFeatures {
             resched_events,
             has_resched_event,
             hazards,
+            lock_evidence,
             cgroup_controller: v1_controller.map(|(name, _)| name),
         })
     }

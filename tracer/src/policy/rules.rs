@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use clap::ValueEnum;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use tracer_common::Kind;
 
 use super::{Interval, Limits, Patterns, pattern, value};
-use crate::incident::{Severity, Task};
+use crate::incident::{Severity, Task, Trigger};
 use crate::text::{instance, untrusted};
 
 /// They follow the user's own, which can therefore override them.
@@ -15,6 +16,8 @@ pub const DEFAULT_RULES: &str = include_str!("default_rules.toml");
 
 /// What a rule is matched against.
 pub struct Subject<'a> {
+    /// The limit that is being judged.
+    pub trigger: Trigger,
     pub kind: Kind,
     pub name: &'a str,
     pub task: &'a Task,
@@ -79,6 +82,8 @@ pub struct Rule {
     /// Why the rule exists; incidents that it applies to carry this.
     reason: Option<String>,
 
+    #[serde(deserialize_with = "triggers")]
+    trigger: Patterns,
     #[serde(deserialize_with = "kinds")]
     pub(super) kind: Patterns,
     pub(super) name: Patterns,
@@ -92,6 +97,7 @@ pub struct Rule {
     max_kernel_time: Option<KernelLimit>,
     lockup_time: Option<Interval>,
     max_total_time: Option<Interval>,
+    max_block_time: Option<Interval>,
     max_severity: Option<Severity>,
     ignore: bool,
     /// `ignore` and `max_severity` give way once the span has kept others off its CPU for `lockup_time`.
@@ -99,13 +105,25 @@ pub struct Rule {
 }
 
 fn kinds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Patterns, D::Error> {
+    one_of(deserializer, &Kind::ALL.map(Kind::label), "kind of span; the kinds are")
+}
+
+fn triggers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Patterns, D::Error> {
+    // Rules do not apply to watched functions.
+    let triggers = Trigger::value_variants().iter().filter(|&&each| each != Trigger::Function);
+    let labels: Vec<_> = triggers.map(|trigger| trigger.label()).collect();
+    one_of(deserializer, &labels, "trigger that a rule can have; those are")
+}
+
+/// Patterns of which each matches one of `labels`.
+fn one_of<'de, D: Deserializer<'de>>(
+    deserializer: D,
+    labels: &[&str],
+    complaint: &str,
+) -> Result<Patterns, D::Error> {
     let patterns = Patterns::deserialize(deserializer)?;
-    let kinds = Kind::ALL.map(Kind::label);
-    if let Some(glob) = patterns.each().find(|glob| !kinds.iter().any(|kind| glob.matches(kind))) {
-        return Err(D::Error::custom(format!(
-            "`{glob}` is no kind of span; the kinds are {}",
-            kinds.join(", ")
-        )));
+    if let Some(glob) = patterns.each().find(|glob| !labels.iter().any(|each| glob.matches(each))) {
+        return Err(D::Error::custom(format!("`{glob}` is no {complaint} {}", labels.join(", "))));
     }
     Ok(patterns)
 }
@@ -117,7 +135,8 @@ fn spellings(frame: &str) -> [&str; 2] {
 
 impl Rule {
     pub fn matches(&self, subject: &Subject) -> bool {
-        self.kind.allows([subject.kind.label()])
+        self.trigger.allows([subject.trigger.label()])
+            && self.kind.allows([subject.kind.label()])
             && self.matches_name(subject)
             && self.matches_task(subject)
             && self.culprit.allows(subject.culprits.iter().flat_map(|frame| spellings(frame)))
@@ -145,7 +164,7 @@ impl Rule {
     pub(super) fn matches_everything(&self) -> bool {
         let conditions =
             [&self.kind, &self.name, &self.process, &self.cgroup, &self.culprit, &self.stack];
-        conditions.into_iter().all(Patterns::allows_anything)
+        self.trigger.allows_anything() && conditions.into_iter().all(Patterns::allows_anything)
     }
 
     /// Whether the rule gives either of the limits on a stretch.
@@ -174,6 +193,7 @@ impl Rule {
         let allowed_ns = if self.max_kernel_time.is_some() { max_kernel_ns } else { 0 };
         let max_total_ns =
             self.max_total_time.map_or(general.max_total_ns.max(allowed_ns), Interval::ns);
-        Limits { max_kernel_ns, lockup_ns, max_total_ns }
+        let max_block_ns = self.max_block_time.map_or(general.max_block_ns, Interval::ns);
+        Limits { max_kernel_ns, lockup_ns, max_total_ns, max_block_ns }
     }
 }

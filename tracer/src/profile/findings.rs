@@ -1,5 +1,6 @@
 //! The patterns that kspan can name, each in a file of its own.
 
+mod holders;
 mod huge_pages;
 mod kworkers;
 mod sleeps;
@@ -22,14 +23,18 @@ pub struct Finding {
 type Lettered<'a> = (&'static str, &'a Side);
 
 pub fn in_one(side: &Side) -> Vec<Finding> {
-    kworkers::in_one(side).into_iter().chain(huge_pages::in_one(side)).collect()
+    kworkers::in_one(side)
+        .into_iter()
+        .chain(huge_pages::in_one(side))
+        .chain(holders::in_one(side))
+        .collect()
 }
 
 /// What one side has and the other has not, whichever that is.
 pub fn between([a, b]: [&Side; 2]) -> Vec<Finding> {
     let orders = [(("B", b), ("A", a)), (("A", a), ("B", b))];
     let mut found = Vec::new();
-    for pattern in [kworkers::between, huge_pages::between, sleeps::between] {
+    for pattern in [kworkers::between, huge_pages::between, sleeps::between, holders::between] {
         found.extend(orders.into_iter().flat_map(|(worse, better)| pattern(worse, better)));
     }
     found

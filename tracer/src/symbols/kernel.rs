@@ -34,6 +34,13 @@ impl KernelSymbols {
         own_frames::without_hooks(&frames.collect::<Vec<_>>())
     }
 
+    /// The stack of a task that has left its CPU, without the interrupt that preempted it.
+    pub fn stack_off_cpu(&mut self, addresses: &[u64]) -> Vec<Frame> {
+        let mut frames = self.stack(addresses);
+        own_frames::drop_preemption(&mut frames);
+        frames
+    }
+
     pub fn frame(&mut self, address: u64) -> Frame {
         if self.cache.len() >= MAX_CACHED_ADDRESSES {
             self.cache.clear();

@@ -41,6 +41,21 @@ pub fn drop_interrupt(frames: &mut Vec<Frame>) {
     frames.drain(..frames.iter().position(enters_interrupt).map_or(frames.len(), |at| at + 1));
 }
 
+/// Leaves the code that an interrupt preempted, if that is how the task lost its CPU.
+pub fn drop_preemption(frames: &mut Vec<Frame>) {
+    /// The scheduler's own frames are left out of a task's stack, so few lie above the interrupt's.
+    const MAX_DEPTH: usize = 6;
+    let is_on_the_way_out = |frame: &&Frame| {
+        ["irqentry", "resched", "preempt", "sysvec", "interrupt", "el1", "_switch_to"]
+            .iter()
+            .any(|part| frame.function.contains(part))
+    };
+    let way_out = frames.iter().take(MAX_DEPTH).take_while(is_on_the_way_out).count();
+    if let Some(at) = frames[..way_out].iter().position(enters_interrupt) {
+        frames.drain(..=at);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

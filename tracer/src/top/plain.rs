@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::history::History;
 use super::tables::{self, Order};
 use crate::daemon::snapshot::MAX_INCIDENTS;
+use crate::incident::text::waiting;
 use crate::web::client;
 
 /// The daemon reads the figures of processes a little less often than once a second.
@@ -42,6 +43,7 @@ fn render(history: &History) -> String {
     for (row, incident) in rows.zip(&incidents) {
         let stack = tables::frames(incident).join(" < ");
         body.push(row);
+        body.extend(waiting::summary(incident).map(|summary| format!("    {summary}")));
         body.extend((!stack.is_empty()).then(|| format!("    {stack}")));
     }
     if incidents.is_empty() {

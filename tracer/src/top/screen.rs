@@ -244,6 +244,9 @@ fn draw_stack(frame: &mut Frame, area: Rect, incident: &Incident) {
         frames if frames.is_empty() => "No sample was taken in it.".into(),
         frames => chain(frames),
     }];
+    if let Some(summary) = text::waiting::summary(incident) {
+        lines.insert(0, Line::from(summary).bold());
+    }
     if !incident.user_stack.is_empty() {
         let mut user = chain(incident.user_stack.iter().map(String::as_str).collect());
         user.spans.insert(0, "user: ".dim());

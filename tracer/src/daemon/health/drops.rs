@@ -19,6 +19,10 @@ pub enum Dropped {
     Backlog,
     /// There were more long spans at once than the daemon follows.
     TooManySpans,
+    /// A scan found more tasks waiting for locks than the daemon follows.
+    TooManyWaiters,
+    /// A scan of the tasks failed.
+    Scan,
     Output,
     Journal,
     Store,

@@ -4,6 +4,7 @@ use caps::Capability;
 
 use super::Finding;
 use crate::bpf::{HookOff, Mode, Probes, Proof};
+use crate::kernel::locks::LockEvidence;
 use crate::kernel::preemption::{Preemption, UNKNOWN};
 use crate::kernel::{self, cpus, machine, privileges};
 use crate::policy::Policy;
@@ -79,6 +80,7 @@ pub fn findings(
     findings.extend(hooks(probes));
     findings.push(syscalls(probes));
     findings.push(proof(probes));
+    findings.extend(lock_holders(probes));
     findings.push(sampler(probes, access, policy));
     findings.push(access.kernel_stacks.clone());
     findings.push(access.user_stacks.clone());
@@ -170,6 +172,37 @@ fn proof(probes: &Probes) -> Finding {
             Finding::ok(SUBJECT, "proven for a syscall by its hooks, and for a fault by its stack")
         }
     }
+}
+
+/// How the holder of a lock is found, and for which locks it is not.
+fn lock_holders(probes: &Probes) -> Option<Finding> {
+    const SUBJECT: &str = "lock holders";
+    if !kernel::in_host_pid_namespace() {
+        let detail = "only tasks in kspan's own pid namespace are found; run it in the host's";
+        return Some(Finding::degraded(SUBJECT, detail));
+    }
+    Some(match probes.kernel_features.lock_evidence? {
+        LockEvidence::Blocker => Finding::ok(SUBJECT, "from the kernel's record of each blocker"),
+        LockEvidence::WaitQueue => Finding::ok(
+            SUBJECT,
+            "from the queues of mutexes and rwsems, since this kernel records no blockers; waits \
+             for semaphores are not found",
+        ),
+        LockEvidence::RtMutex => Finding::ok(
+            SUBJECT,
+            "from rt_mutexes, since this kernel records no blockers; waits for semaphores, and for \
+             the readers of an rwsem, are not found",
+        ),
+        LockEvidence::MutexBlocker => Finding::degraded(
+            SUBJECT,
+            "waits for rwsems are not found, since this kernel records only mutexes; use Linux 6.17",
+        ),
+        LockEvidence::None => Finding::degraded(
+            SUBJECT,
+            "waits for mutexes and rwsems are not found; use a kernel with \
+             CONFIG_DETECT_HUNG_TASK_BLOCKER",
+        ),
+    })
 }
 
 fn sampler(probes: &Probes, access: &Access, policy: &Policy) -> Finding {

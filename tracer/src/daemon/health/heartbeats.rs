@@ -23,6 +23,7 @@ pub enum Thread {
     Publisher,
     Upkeep,
     Symbols,
+    Scanner,
 }
 
 impl Thread {
@@ -37,6 +38,7 @@ impl Thread {
             Self::Publisher => "no incident is written",
             Self::Upkeep => "hooks and settings do not follow the machine",
             Self::Symbols => "frames in newly loaded modules have no names",
+            Self::Scanner => "blocked tasks are not found",
         }
     }
 
@@ -44,7 +46,7 @@ impl Thread {
     /// the stall behind that wait is the worst moment to be without a watchdog.
     fn is_cured_by_restart(self) -> bool {
         match self {
-            Self::Reader | Self::Assembler | Self::Publisher => true,
+            Self::Reader | Self::Assembler | Self::Publisher | Self::Scanner => true,
             Self::Upkeep => waiting::overdue().is_none(),
             Self::Symbols => false,
         }

@@ -62,6 +62,7 @@ fn can_occur(kind: Kind, severity: Severity, trigger: Trigger) -> bool {
         _ if severity == Severity::Lockup => false,
         Trigger::TotalTime => matches!(kind, Kind::Syscall | Kind::Work),
         Trigger::IrqStorm => matches!(kind, Kind::Hardirq | Kind::Softirq),
+        Trigger::Blocked => kind != Kind::Hardirq,
         Trigger::NoTicks | Trigger::Function => true,
     }
 }
@@ -103,6 +104,10 @@ impl IncidentMetrics {
     }
 
     fn charge(&mut self, incident: &Incident, culprit: String, charged_ns: u64, now: Now) {
+        // Its time is that of its victims' wait, and no kernel time.
+        if incident.trigger == Trigger::Blocked {
+            return;
+        }
         let now = now.uptime;
         let key = (incident.kind, incident.name.clone(), culprit);
         let has_room = |culprits: &BTreeMap<_, _>| {

@@ -49,13 +49,20 @@ fn entry(incident: &Incident, format: Format) -> Result<Vec<u8>> {
     field("MESSAGE", message.trim_end());
     field("PRIORITY", &priority(incident).to_string());
     field("SYSLOG_IDENTIFIER", "kspan");
-    for (name, value) in serde_json::to_value(incident)?.as_object().into_iter().flatten() {
-        let name = format!("KSPAN_{}", name.to_uppercase());
-        match value {
-            Value::String(text) => field(&name, text),
-            Value::Number(_) | Value::Bool(_) => field(&name, &value.to_string()),
-            _ => {}
-        }
-    }
+    add_fields("KSPAN", &serde_json::to_value(incident)?, &mut field);
     Ok(entry)
+}
+
+/// Gives each text, number and truth value a field, such as `KSPAN_WAITS_FOR_PID`. Lists have none.
+fn add_fields(name: &str, value: &Value, field: &mut impl FnMut(&str, &str)) {
+    match value {
+        Value::String(text) => field(name, text),
+        Value::Number(_) | Value::Bool(_) => field(name, &value.to_string()),
+        Value::Object(members) => {
+            for (key, member) in members {
+                add_fields(&format!("{name}_{}", key.to_uppercase()), member, field);
+            }
+        }
+        Value::Array(_) | Value::Null => {}
+    }
 }

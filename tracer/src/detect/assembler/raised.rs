@@ -8,7 +8,7 @@ use super::{Host, Report};
 use crate::detect::Observation;
 use crate::detect::judge::Verdict;
 use crate::detect::profile::Profile;
-use crate::incident::{Incident, SCHEMA, Severity, State, Trigger};
+use crate::incident::{Incident, SCHEMA, Severity, State, Trigger, UNKNOWN_CULPRIT, WaitsFor};
 
 /// Ids sort by time, and differ between hosts and between runs.
 pub struct Ids(pub u32);
@@ -31,12 +31,23 @@ pub struct Grounds<'a> {
     pub samples: &'a Profile,
     /// The time of the stretches that rules ignore.
     pub ignored_ns: u64,
+    pub waits_for: Option<WaitsFor>,
+    /// Set if another is to blame, to the culprit of that other's incident.
+    pub culprit_of_cause: Option<Option<&'a str>>,
 }
 
 impl<'a> Grounds<'a> {
     /// The grounds of a span that is all one stretch.
     pub fn whole(span: &'a Observation, verdict: &'a Verdict, samples: &'a Profile) -> Self {
-        Self { span, verdict, stretch: span.times.current, samples, ignored_ns: 0 }
+        Self {
+            span,
+            verdict,
+            stretch: span.times.current,
+            samples,
+            ignored_ns: 0,
+            waits_for: None,
+            culprit_of_cause: None,
+        }
     }
 }
 
@@ -76,6 +87,15 @@ impl Raised {
         Report { incident, reached, user_addresses: grounds.span.user_addresses.clone() }
     }
 
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The culprit of the last record.
+    pub fn culprit(&self) -> Option<&str> {
+        self.culprits.first().map(String::as_str).filter(|&label| label != UNKNOWN_CULPRIT)
+    }
+
     /// Whether the last record names another trigger or culprit than the incident has now.
     pub fn is_outdated(&self, now: &Incident) -> bool {
         let last_culprit = self.culprits.first().map(String::as_str);
@@ -84,7 +104,7 @@ impl Raised {
 
     /// The incident as it stands.
     pub fn incident(&self, state: State, grounds: &Grounds, host: &Host) -> Incident {
-        let Grounds { span, verdict, stretch, samples, ignored_ns } = *grounds;
+        let Grounds { span, verdict, stretch, samples, ignored_ns, .. } = *grounds;
         let times = &span.times;
         let had_no_ticks = verdict.trigger == Trigger::NoTicks;
         let mut incident = Incident {
@@ -120,12 +140,19 @@ impl Raised {
             culprit: None,
             other_culprits: self.culprits.clone(),
             hot: Vec::new(),
+            waits_for: grounds.waits_for.clone(),
+            victims: None,
+            holder_state: None,
+            preempted_by: None,
+            deadlock: false,
             stacks: samples.stacks(),
             user_stack: Vec::new(),
             kernel_release: host.kernel_release.to_string(),
             preempt_model: host.preempt_model.to_string(),
         };
-        let culprit = if had_no_ticks && !incident.is_mostly_sampled() {
+        let culprit = if let Some(culprit) = grounds.culprit_of_cause {
+            culprit
+        } else if had_no_ticks && !incident.is_mostly_sampled() {
             // A late sample shows where interrupts came back on, or whoever was paused: not a cause.
             span.handler.as_deref().filter(|_| !span.all_cpus_stalled)
         } else {

@@ -19,7 +19,7 @@ pub struct RaisedStorm {
 impl RaisedStorm {
     /// `None` unless the storm has lasted for the lockup time, and is wanted.
     pub fn raise(handler: Observation, judge: &Judge, ids: &mut Ids, host: &Host) -> Option<Self> {
-        let effect = judge.effect(&handler, &Profile::default());
+        let effect = judge.effect(&handler, Trigger::IrqStorm, &Profile::default());
         let limit_ns = effect.limits.lockup_ns;
         let is_wanted = !effect.ignore && judge.policy.filter.allows(&handler.task);
         (is_wanted && handler.times.wall_ns() >= limit_ns).then(|| Self {

@@ -2,9 +2,11 @@
 
 use tracer_common::Stretch;
 
+use super::spin::Cause;
 use crate::detect::Observation;
 use crate::detect::judge::{Evidence, Judge, MatchedRule, Verdict, judge_stretch};
 use crate::detect::profile::Profile;
+use crate::incident::Trigger;
 
 #[derive(Default)]
 pub struct SampledStretch {
@@ -37,7 +39,13 @@ impl SampledStretch {
     }
 
     /// Only `proven_ns` of the span's time is certainly not a run of short spans.
-    pub fn judge(&mut self, span: &Observation, proven_ns: u64, judge: &Judge) {
+    pub fn judge(
+        &mut self,
+        span: &Observation,
+        proven_ns: u64,
+        cause: Option<&Cause>,
+        judge: &Judge,
+    ) {
         if self.length.kernel_ns < judge.least_stretch_ns {
             return;
         }
@@ -49,11 +57,14 @@ impl SampledStretch {
             confirmed_ns: self.length.confirmed_ns().min(proven_ns),
             starving_ns: span.times.starving_ns.min(proven_ns),
             is_over: self.is_over,
+            lockup_grace_ns: cause.map_or(0, |cause| cause.lockup_grace_ns(self.is_over)),
         };
+        let is_mostly_sampled = self.length.unsampled_ns <= self.length.kernel_ns / 2;
+        let trigger = if is_mostly_sampled { Trigger::KernelTime } else { Trigger::NoTicks };
         let rank = self.verdict.as_ref().map(Verdict::rank);
         let worse = self.rule.verdict(
             self.samples.samples(),
-            || judge.effect(span, &self.samples),
+            || judge.effect(span, trigger, &self.samples),
             |effect| judge_stretch(evidence, effect).filter(|verdict| Some(verdict.rank()) > rank),
         );
         self.verdict = worse.or(self.verdict.take());

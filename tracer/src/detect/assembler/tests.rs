@@ -1,4 +1,5 @@
 mod judging;
+mod waiting;
 
 use tracer_common::{Kind, Stretch, Times};
 
@@ -42,6 +43,7 @@ impl Bench {
             vcpu: false,
             all_cpus_stalled: false,
             on_nohz_full_cpu: false,
+            unresponsive_cpu: None,
             stack: frames("leaf root"),
             user_addresses: Vec::new(),
         };

@@ -7,12 +7,14 @@
 use tracer_common::{Event, Kind, Stretch};
 
 use super::raised::{Grounds, Ids, Raised};
+use super::spin::{Cause, Spin, Spins};
 use super::stretch::SampledStretch;
 use super::{Host, Report};
 use crate::detect::judge::{Judge, MatchedRule, Verdict, judge_total, total_is_worse};
 use crate::detect::profile::Profile;
-use crate::detect::{Observation, SETTLED_NS, SUSPECT_NS};
-use crate::incident::{Incident, Severity, State};
+use crate::detect::victims::VictimTally;
+use crate::detect::{Observation, SETTLED_NS, SUSPECT_NS, SpanKey};
+use crate::incident::{Incident, Severity, State, Trigger, Victim};
 use crate::policy::Effect;
 
 /// What must outlast a track that is dropped while its span may go on.
@@ -57,6 +59,10 @@ pub struct Track {
     raised: Option<Raised>,
     /// The kernel time at which the incident is next compared with its last record.
     review_at_ns: u64,
+    pub spins: Spins,
+    pub victims: VictimTally,
+    /// The span is over, and only waits to hear of its cause.
+    pub has_ended: bool,
 }
 
 impl Track {
@@ -73,6 +79,9 @@ impl Track {
             lost_before: host.lost_events,
             raised: None,
             review_at_ns: SETTLED_NS,
+            spins: Spins::default(),
+            victims: VictimTally::default(),
+            has_ended: false,
         }
     }
 
@@ -98,7 +107,7 @@ impl Track {
         if event != Event::Sample {
             self.current.end();
         }
-        self.current.judge(&self.latest, self.proven_ns(), judge);
+        self.current.judge(&self.latest, self.proven_ns(), self.spins.cause(), judge);
         self.judge_total(judge);
 
         let severity = self.severity();
@@ -160,7 +169,7 @@ impl Track {
         let mut ended = std::mem::take(&mut self.current);
         if !ended.is_over {
             ended.end();
-            ended.judge(&self.latest, self.proven_ns(), judge);
+            ended.judge(&self.latest, self.proven_ns(), self.spins.cause(), judge);
         }
         if ended.is_pardoned() {
             self.memory.pardoned_ns += ended.length.confirmed_ns();
@@ -183,7 +192,7 @@ impl Track {
         let started_ns = record.key.started_ns;
         let unwatched_ns = if started_ns >= hooked_ns { 0 } else { record.times.total.kernel_ns };
         // A record can wait in a queue, and so be older than the hook.
-        let is_after_hook = started_ns + record.times.wall_ns() >= hooked_ns;
+        let is_after_hook = record.at_ns() >= hooked_ns;
         self.exit_watch = is_after_hook.then_some(ExitWatch { hooked_ns, unwatched_ns });
     }
 
@@ -232,7 +241,7 @@ impl Track {
         let mut rule = std::mem::take(&mut self.total.rule);
         self.total.verdict = rule.verdict(
             self.total.samples.samples() + self.current.samples.samples(),
-            || judge.effect(&self.latest, &self.total_samples()),
+            || judge.effect(&self.latest, Trigger::TotalTime, &self.total_samples()),
             |effect| judge_total(proven_ns, effect),
         );
         self.total.rule = rule;
@@ -271,7 +280,17 @@ impl Track {
             _ => (verdict.as_ref()?, samples),
         };
         let ignored_ns = self.pardoned_ns();
-        Some(describe(&Grounds { span, verdict, stretch: *stretch, samples, ignored_ns }))
+        let waits_for = self.spins.main().map(Spin::waits_for);
+        let culprit_of_cause = self.spins.cause().map(|cause| cause.culprit.as_deref());
+        Some(describe(&Grounds {
+            span,
+            verdict,
+            stretch: *stretch,
+            samples,
+            ignored_ns,
+            waits_for,
+            culprit_of_cause,
+        }))
     }
 
     pub fn report(&mut self, state: State, host: &Host) -> Option<Report> {
@@ -304,8 +323,48 @@ impl Track {
     }
 
     pub fn may_have_stopped(&self, host: &Host) -> bool {
-        let last_record_ns = self.latest.key.started_ns + self.latest.times.wall_ns();
-        self.is_asleep || host.lost_ns >= last_record_ns
+        self.is_asleep || host.lost_ns >= self.latest.at_ns()
+    }
+
+    pub fn key(&self) -> SpanKey {
+        self.latest.key
+    }
+
+    pub fn latest(&self) -> &Observation {
+        &self.latest
+    }
+
+    /// Whether a rule ignores what it is doing now.
+    pub fn is_pardoned(&self) -> bool {
+        self.current.is_pardoned()
+    }
+
+    /// The severity of its last record, if it has had one.
+    pub fn reported_severity(&self) -> Option<Severity> {
+        self.raised.as_ref()?.severity
+    }
+
+    /// Tells one of its victims of its incident.
+    pub fn describe_as(&self, cause: &mut Cause) {
+        if let Some(raised) = &self.raised {
+            cause.incident = Some(raised.id().to_owned());
+            cause.culprit = raised.culprit().map(str::to_owned);
+            cause.has_paged |= raised.severity == Some(Severity::Lockup);
+        }
+    }
+
+    /// Adds its task to the victims of its cause.
+    pub fn add_to(&self, tally: &mut VictimTally) {
+        let Some(spin) = self.spins.main() else { return };
+        let wait_ns = spin.until_ns.saturating_sub(spin.from_ns);
+        let victim = Victim {
+            task: (&self.latest.task).into(),
+            wait_ns,
+            reason: spin.reason,
+            incident: self.raised.as_ref().map(|raised| raised.id().to_owned()),
+        };
+        tally.add(vec![victim], spin.waits_for().certain);
+        tally.offer_stack(wait_ns, &spin.stack);
     }
 
     pub fn importance(&self) -> impl Ord + use<> {
@@ -317,7 +376,8 @@ impl Track {
         let mut memory = self.memory;
         let all_ns = self.latest.times.total.confirmed_ns();
         // The samples go with the track, so a pardon that rests on them must be kept in their place.
-        let is_ignored = judge.effect(&self.latest, &self.total_samples()).ignore;
+        let is_ignored =
+            judge.effect(&self.latest, Trigger::TotalTime, &self.total_samples()).ignore;
         memory.pardoned_ns = if is_ignored { all_ns } else { all_ns - self.total_ns() };
         // A total past its limit has been reported with this incident, whatever its trigger was.
         memory.total_was_reported |= self.total.verdict.is_some();

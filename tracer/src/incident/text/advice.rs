@@ -10,7 +10,7 @@ use crate::text::units::readable;
 /// One sentence at a time.
 pub fn advice(incident: &Incident) -> Vec<String> {
     let limit = readable(incident.limit_ns);
-    let mut advice = match incident.trigger {
+    let mut advice = super::waiting::advice(incident).unwrap_or_else(|| match incident.trigger {
         Trigger::NoTicks => for_no_ticks(incident),
         Trigger::IrqStorm => vec![format!(
             "Tasks on CPU {} get almost no time. Find the source in /proc/interrupts and \
@@ -26,8 +26,8 @@ pub fn advice(incident: &Incident) -> Vec<String> {
             incident.id
         )],
         Trigger::KernelTime if incident.severity == Severity::Lockup => for_a_lockup(incident),
-        Trigger::KernelTime => vec![for_a_slow_span(incident).to_owned()],
-    };
+        Trigger::KernelTime | Trigger::Blocked => vec![for_a_slow_span(incident).to_owned()],
+    });
     let commonest = incident.stacks.first();
     if commonest.is_some_and(|stack| stack.frames.iter().all(|frame| &**frame == UNRESOLVED)) {
         advice.push("The kernel's symbols are hidden; `kspan check` says why.".to_owned());
@@ -139,13 +139,14 @@ fn for_a_syscall(name: &str) -> &'static str {
 
 /// A rule that would allow this incident and little else, as lines of TOML.
 ///
-/// There is none for a lockup or a pause, which are never normal, nor before the length is known.
+/// There is none for a lockup, a pause or a victim, which are never normal, nor before the length is known.
 /// Nor is there one where a rule has applied: the new one would take its place, and lift its cap on
 /// the severity.
 pub fn suggested_rule(incident: &Incident) -> Vec<String> {
     let is_excusable = incident.severity == Severity::Slow
         && incident.state == State::Closed
         && incident.rule.is_none()
+        && incident.waits_for.is_none()
         && matches!(incident.trigger, Trigger::KernelTime | Trigger::TotalTime);
     if !is_excusable {
         return Vec::new();

@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
 use anyhow::Result;
-use tracer_common::Kind;
 
 use super::Recurrence;
-use crate::incident::{Incident, Stack, State, Trigger, text};
+use crate::incident::{Incident, Stack, State, Task, Trigger, text};
 use crate::kernel::machine::Machine;
 use crate::store::Reader;
 use crate::symbols::source::{SourceLine, Sources};
@@ -76,13 +75,12 @@ impl<'a> Report<'a> {
         let stretch = match incident.trigger {
             Trigger::Function => "in one call",
             Trigger::IrqStorm => "in many interrupts",
+            Trigger::Blocked => "while others waited",
             _ => "without sleeping",
         };
         row(out, "limit", format!("{limit} ({})", incident.trigger.label()))?;
         row(out, "kernel time", format!("{} on a CPU {stretch}", readable(incident.kernel_ns)))?;
-        if !matches!(incident.trigger, Trigger::IrqStorm | Trigger::Function)
-            && incident.kind != Kind::Hardirq
-        {
+        if incident.counts_preemptions() {
             let longest = readable(incident.longest_unpreempted_ns);
             row(
                 out,
@@ -102,7 +100,13 @@ impl<'a> Report<'a> {
                 format!("{time}: interrupts were off, or the host paused the CPU"),
             )?;
         }
-        if incident.estimated {
+        if incident.trigger == Trigger::Blocked {
+            row(
+                out,
+                "precision",
+                "one scan of the tasks; the parts of the wall time are estimates",
+            )?;
+        } else if incident.estimated {
             row(out, "precision", "two sample periods: an end is known only from samples")?;
         }
         if incident.state == State::Open {
@@ -113,6 +117,22 @@ impl<'a> Report<'a> {
             0 => row(out, "lost events", "none"),
             lost => row(out, "lost events", format!("{lost}, so samples may be missing")),
         }
+    }
+
+    fn waits(&self, out: &mut Formatter) -> fmt::Result {
+        if let Some(wait) = &self.incident.waits_for {
+            writeln!(out, "\nCause")?;
+            wrap(out, "  ", &format!("It waited for {}.", text::waiting::cause(wait)))?;
+            wait.incident.iter().try_for_each(|id| writeln!(out, "  See incident {id}."))?;
+        }
+        let Some(victims) = &self.incident.victims else { return Ok(()) };
+        writeln!(out, "\nVictims")?;
+        wrap(out, "  ", &format!("{}.", text::waiting::harm(victims)))?;
+        victims.tasks.iter().try_for_each(|each| wrap(out, "  ", &text::waiting::victim(each)))?;
+        if !victims.stack.is_empty() {
+            writeln!(out, "\nStack of the longest wait")?;
+        }
+        victims.stack.iter().try_for_each(|frame| writeln!(out, "  {frame}"))
     }
 
     fn stacks(&self, out: &mut Formatter) -> fmt::Result {
@@ -154,10 +174,13 @@ impl<'a> Report<'a> {
 impl Display for Report<'_> {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         let incident = self.incident;
-        wrap(out, "", &text::headline(incident))?;
+        // The first line of a throttled holder would name its cgroup.
+        let task = Task { cgroup: None, ..incident.task.clone() };
+        wrap(out, "", &text::headline(&Incident { task, ..incident.clone() }))?;
         self.system(out)?;
         self.timings(out)?;
         self.stacks(out)?;
+        self.waits(out)?;
         if !incident.user_stack.is_empty() {
             writeln!(out, "\nUser stack")?;
             incident.user_stack.iter().try_for_each(|frame| writeln!(out, "  {frame}"))?;

@@ -1,0 +1,144 @@
+//! Which lock a sleeping task waits for, and who holds it. The first of these that the kernel has
+//! is used:
+//!
+//! - From Linux 6.15, `task->blocker` points to the lock.
+//! - On PREEMPT_RT, `task->pi_blocked_on` does.
+//! - Elsewhere, the task's entry in the lock's queue lies on its own stack, and leads to the lock.
+//!
+//! Nothing here holds a lock or a reference, so any pointer may have gone stale. Every read is one
+//! that cannot fault, and a holder counts only if it looks like a task.
+
+use tracer_common::{LockKind, LockWait, TASK_RTLOCK_WAIT};
+
+use crate::memory::{field_at, layout, read_word, word_at};
+
+/// The low bits of a lock's `owner` are flags.
+const OWNER_FLAGS: u64 = 0x7;
+const RWSEM_READER_OWNED: u64 = 0x1;
+
+/// The id of the task at an address, or 0 if there is no task.
+#[inline(never)]
+fn tid_at(task: u64) -> u32 {
+    let leader = word_at(task, layout!(task_group_leader));
+    let is_task = leader != 0 && word_at(leader, layout!(task_group_leader)) == leader;
+    if is_task { field_at(task, layout!(task_pid)) } else { 0 }
+}
+
+#[inline(always)]
+fn held_by(kind: LockKind, owner: u64) -> LockWait {
+    let is_hint = kind == LockKind::Rwsem && owner & RWSEM_READER_OWNED != 0;
+    LockWait { tid: tid_at(owner & !OWNER_FLAGS), kind, is_hint }
+}
+
+#[inline(always)]
+pub fn wait_of(task: u64, state: u32) -> LockWait {
+    if layout!(task_blocker) != 0 {
+        from_blocker(word_at(task, layout!(task_blocker)))
+    } else if layout!(task_pi_blocked_on) != 0 {
+        from_rt_waiter(task, state)
+    } else if layout!(task_saved_sp) != 0 {
+        from_stack(task)
+    } else {
+        LockWait::NONE
+    }
+}
+
+/// The two low bits of a blocker give the type of the lock.
+#[inline(always)]
+fn from_blocker(blocker: u64) -> LockWait {
+    let lock = blocker & !0x3;
+    match blocker & 0x3 {
+        _ if lock == 0 => LockWait::NONE,
+        0 => held_by(LockKind::Mutex, word_at(lock, layout!(mutex_owner))),
+        1 => LockWait { kind: LockKind::Semaphore, ..LockWait::NONE },
+        _ => held_by(LockKind::Rwsem, word_at(lock, layout!(rwsem_owner))),
+    }
+}
+
+#[inline(always)]
+fn from_rt_waiter(task: u64, state: u32) -> LockWait {
+    let waiter = word_at(task, layout!(task_pi_blocked_on));
+    if waiter == 0 {
+        return LockWait::NONE;
+    }
+    let lock = word_at(waiter, layout!(rt_waiter_lock));
+    let kind = if state & TASK_RTLOCK_WAIT != 0 { LockKind::Spinlock } else { LockKind::RtMutex };
+    held_by(kind, word_at(lock, layout!(rt_mutex_owner)))
+}
+
+// The entries in the queues of mutexes and of rwsems both start with these three words.
+const NEXT: u32 = 0;
+const PREVIOUS: u32 = 8;
+const WAITER: u32 = 16;
+
+/// Whether a node of a queue is a task's entry, and not the queue's head in the lock.
+#[inline(never)]
+fn is_entry(node: u64) -> bool {
+    const LARGEST_STACK_BYTES: u64 = 64 << 10;
+    let stack = word_at(word_at(node, WAITER), layout!(task_stack));
+    node.wrapping_sub(stack) < LARGEST_STACK_BYTES
+}
+
+/// Whether `node` names `task`, and is in a list now. An entry from an earlier wait is in none.
+#[inline(never)]
+fn is_queued_entry_of(node: u64, task: u64) -> bool {
+    word_at(node, WAITER) == task
+        && word_at(word_at(node, NEXT), PREVIOUS) == node
+        && word_at(word_at(node, PREVIOUS), NEXT) == node
+}
+
+#[inline(always)]
+fn from_stack(task: u64) -> LockWait {
+    /// The frames of the scheduler and of a lock's slow path take under half of this.
+    const WORDS: u64 = 128;
+    let top = word_at(task, layout!(task_saved_sp));
+    for index in 0..WORDS {
+        let node = top + 8 * index;
+        if is_queued_entry_of(node, task) {
+            return from_entry(node);
+        }
+    }
+    LockWait::NONE
+}
+
+/// Only the first and the last entry of a queue are next to the lock. Any other names the one ahead
+/// of it, and the daemon follows those.
+#[inline(always)]
+fn from_entry(entry: u64) -> LockWait {
+    let previous = word_at(entry, PREVIOUS);
+    let next = word_at(entry, NEXT);
+    let head = if !is_entry(previous) {
+        previous
+    } else if !is_entry(next) {
+        next
+    } else {
+        return held_by(LockKind::Behind, word_at(previous, WAITER));
+    };
+    let rwsem = head - u64::from(layout!(rwsem_wait_list));
+    if is_contended_rwsem(rwsem) {
+        return held_by(LockKind::Rwsem, word_at(rwsem, layout!(rwsem_owner)));
+    }
+    const MUTEX_FLAG_WAITERS: u64 = 0x1;
+    let owner = word_at(head - u64::from(layout!(mutex_wait_list)), layout!(mutex_owner));
+    let wait = held_by(LockKind::Mutex, owner);
+    // Other queues have entries of the same shape, but no holder before their head.
+    if owner & MUTEX_FLAG_WAITERS != 0 && wait.tid != 0 { wait } else { LockWait::NONE }
+}
+
+/// Whether the count and the owner at an address agree on an rwsem that is held and has waiters.
+#[inline(always)]
+fn is_contended_rwsem(lock: u64) -> bool {
+    const WRITER_LOCKED: u64 = 0x1;
+    const WAITERS: u64 = 0x2;
+    const HANDOFF: u64 = 0x4;
+    const ONE_READER: u64 = 0x100;
+    const MAX_READERS: u64 = 1 << 22;
+    let count = read_word(lock);
+    let readers = count / ONE_READER;
+    let is_read = word_at(lock, layout!(rwsem_owner)) & RWSEM_READER_OWNED != 0;
+    match (count % ONE_READER) & !HANDOFF {
+        _ if readers > MAX_READERS => false,
+        WAITERS => readers != 0 && is_read,
+        flags => flags == WAITERS | WRITER_LOCKED && !is_read,
+    }
+}

@@ -1,0 +1,40 @@
+//! The table of tasks that are in an uninterruptible sleep; see [`Sleeper`]. It is kept from
+//! `sched_switch`. Two CPUs can race for one place, and the loser only goes without.
+
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
+use tracer_common::Sleeper;
+
+use crate::task::Task;
+
+#[map]
+static SLEEPERS: Array<Sleeper> = Array::with_max_entries(Sleeper::PLACES, BPF_F_MMAPABLE);
+
+#[inline(always)]
+pub fn add(task: Task, now_ns: u64) {
+    let tid = task.tid();
+    if let Some(place) = SLEEPERS.get_ptr_mut(Sleeper::place_of(tid)) {
+        // SAFETY: map values outlive the program, and each access is one word.
+        unsafe {
+            let other = place.read_volatile().tid();
+            // The earlier sleeper keeps the place, since it is the longer waits that matter.
+            if other == 0 || other == tid {
+                place.write_volatile(Sleeper::new(tid, now_ns));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub fn remove(task: Task) {
+    let tid = task.tid();
+    if let Some(place) = SLEEPERS.get_ptr_mut(Sleeper::place_of(tid)) {
+        // SAFETY: as in `add`.
+        unsafe {
+            if place.read_volatile().tid() == tid {
+                place.write_volatile(Sleeper(0));
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Joins spans to those that they hurt: the spans that spin for them, and the tasks that a scan
+//! finds asleep on their locks or queued for their CPU.
+
+use std::collections::HashMap;
+
+use tracer_common::{Activity, Event, Kind};
+
+use super::Assembler;
+use super::blocked::Waiting;
+use super::occupants::thread_of;
+use super::spin::Cause;
+use super::track::Track;
+use crate::detect::chains::Root;
+use crate::detect::scan::Scan;
+use crate::detect::{LEAST_HARM_NS, Observation, SpanKey};
+use crate::incident::{Incident, Severity, Victim, WaitReason};
+
+impl Assembler {
+    /// Two events on different CPUs that are this close may have come in either order.
+    fn slack_ns(&self) -> u64 {
+        3 * self.judge.period_ns
+    }
+
+    /// Notes whether a record of `track` is spinning, and if so, for whom.
+    pub(super) fn find_cause(&self, track: &mut Track, record: &Observation) {
+        let slack_ns = self.slack_ns();
+        let Some(spin) = track.spins.update(record) else { return };
+        // A spinlock records no holder. But the holder cannot be preempted, so it must have been
+        // running on another CPU for all of the wait. The same goes for a spin on a sleeping lock.
+        let mut suspects = self.occupants.iter().filter(|other| {
+            let is_poller = self.tracks.get(&other.key).is_some_and(Track::is_pardoned);
+            spin.reason != WaitReason::Ipi
+                && other.cpu != record.cpu
+                && !other.is_spinning
+                && !is_poller
+                && other.covers(spin.first_sample_ns, spin.until_ns, slack_ns)
+        });
+        let suspect = suspects.next();
+        let has_rival = suspects.next().is_some();
+        spin.is_ambiguous |= has_rival;
+        let known = spin.cause.take();
+        let found = match (suspect, record.unresponsive_cpu) {
+            _ if spin.is_ambiguous => None,
+            (Some(span), _) => Some(Cause {
+                cpu: span.cpu,
+                span: Some(span.key),
+                task: span.task.clone(),
+                ..Cause::default()
+            }),
+            (None, Some(cpu)) => {
+                Some(Cause { cpu, certain: spin.reason == WaitReason::Ipi, ..Cause::default() })
+            }
+            // The CPU has answered, and the wait is about to end.
+            (None, None) if spin.reason == WaitReason::Ipi => known.clone(),
+            (None, None) => None,
+        };
+        spin.cause = match (known, found) {
+            (Some(known), Some(found)) if known.is_same_as(&found) => Some(known),
+            (_, found) => found,
+        };
+        if let Some(cause) = &mut spin.cause {
+            if let Some(span) = cause.span.and_then(|key| self.tracks.get(&key)) {
+                span.describe_as(cause);
+            }
+            let is_due_to_page = record.times.current.kernel_ns >= self.judge.least_lockup_ns;
+            if is_due_to_page && !cause.has_paged {
+                cause.has_paged = self.tracks.values().any(|other| {
+                    other.reported_severity() == Some(Severity::Lockup)
+                        && other.spins.cause().is_some_and(|its| its.is_same_as(cause))
+                });
+            }
+        }
+    }
+
+    /// A span that kept interrupts off is heard of only when that is over. Those that have been
+    /// waiting for its CPU then learn what it was.
+    pub(super) fn claim_victims(&mut self, record: &Observation) {
+        let unsampled_ns = record.times.current.unsampled_ns;
+        if unsampled_ns < LEAST_HARM_NS || record.event == Event::Gone {
+            return;
+        }
+        let until_ns = record.at_ns();
+        let slack_ns = self.slack_ns();
+        for spin in self.tracks.values_mut().filter_map(|track| track.spins.main_mut()) {
+            let ended_together = spin.until_ns.abs_diff(until_ns) <= slack_ns + unsampled_ns / 4;
+            if let Some(cause) = &mut spin.cause
+                && cause.cpu == record.cpu
+                && cause.span.is_none()
+                && ended_together
+            {
+                cause.span = Some(record.key);
+                cause.task = thread_of(record);
+            }
+        }
+    }
+
+    /// Tells the victims of a span about its latest record.
+    pub(super) fn inform_victims(&mut self, span: &Track) {
+        let spins = self.tracks.values_mut().filter_map(|track| track.spins.main_mut());
+        for cause in spins.filter_map(|spin| spin.cause.as_mut()) {
+            if cause.span == Some(span.key()) {
+                span.describe_as(cause);
+            }
+        }
+    }
+
+    /// Leaves a victim that has ended with its cause, which may go on.
+    pub(super) fn leave_with_cause(&mut self, victim: &Track) {
+        let key = victim.spins.cause().and_then(|cause| cause.span);
+        if let Some(cause) = key.and_then(|key| self.tracks.get_mut(&key)) {
+            victim.add_to(&mut cause.victims);
+        }
+    }
+
+    /// Gives a span's record its victims, those that are still spinning included.
+    pub(super) fn add_victims(&self, span: &Track, incident: &mut Incident) {
+        let mut tally = span.victims.clone();
+        let is_victim =
+            |other: &&Track| other.spins.cause().is_some_and(|its| its.span == Some(span.key()));
+        self.tracks.values().filter(is_victim).for_each(|victim| victim.add_to(&mut tally));
+        incident.victims = tally.for_record();
+    }
+
+    /// Gives each span the tasks that sleep on its locks.
+    pub(super) fn charge_lock_waits(&mut self, waiting: &HashMap<Root, Vec<Waiting>>) {
+        for track in self.tracks.values_mut().filter(|track| track.key().kind != Kind::Hardirq) {
+            let Some(waiters) = waiting.get(&Root::Holder(track.latest().task.tid)) else {
+                continue;
+            };
+            let started_ns = track.key().started_ns;
+            let harmed = waiters.iter().map(|waiter| waiter.since(started_ns));
+            let harmed: Vec<_> = harmed.filter(|each| each.wait_ns() >= LEAST_HARM_NS).collect();
+            Waiting::add_all(&harmed, &mut track.victims);
+        }
+    }
+
+    /// Gives each span that is not being preempted the tasks that are queued for its CPU.
+    pub(super) fn charge_cpu_waits(&mut self, scan: &Scan) {
+        let mut running: HashMap<u32, (u32, SpanKey)> = HashMap::new();
+        for occupant in self.occupants.iter() {
+            if let Some(track) = self.tracks.get(&occupant.key) {
+                running.insert(occupant.cpu, (track.latest().task.tid, occupant.key));
+            }
+        }
+        let mut queued: HashMap<SpanKey, Vec<_>> = HashMap::new();
+        for each in scan.tasks.iter().filter(|each| each.activity == Activity::Runnable) {
+            if let Some(&(tid, key)) = running.get(&each.cpu)
+                && each.task.tid != tid
+                && !each.is_kspan
+            {
+                queued.entry(key).or_default().push(each);
+            }
+        }
+        for (key, tasks) in queued {
+            let Some(track) = self.tracks.get_mut(&key) else { continue };
+            let span = track.latest();
+            // A span that is being preempted takes no more than its turn, like any other task.
+            let held_ns = span.unpreempted_wall_ns();
+            if held_ns < 2 * LEAST_HARM_NS {
+                continue;
+            }
+            let since_sample_ns = scan.at_ns.saturating_sub(span.at_ns()).min(self.judge.period_ns);
+            let victims = tasks.into_iter().map(|each| Victim {
+                task: (&each.task).into(),
+                wait_ns: each.queued_ns.min(held_ns + since_sample_ns),
+                reason: WaitReason::Cpu,
+                incident: None,
+            });
+            let harmed = victims.filter(|victim| victim.wait_ns >= LEAST_HARM_NS).collect();
+            track.victims.add(harmed, true);
+        }
+    }
+}
+
+impl Cause {
+    /// A CPU that takes no interrupts is the same cause as the span that is later found there.
+    fn is_same_as(&self, other: &Self) -> bool {
+        match (self.span, other.span) {
+            (Some(one), Some(another)) => one == another,
+            (None, Some(_)) => false,
+            (_, None) => self.cpu == other.cpu,
+        }
+    }
+}

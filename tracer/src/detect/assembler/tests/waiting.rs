@@ -1,0 +1,217 @@
+//! Who is blamed when tasks wait for each other.
+
+use tracer_common::Activity;
+
+use super::*;
+use crate::detect::RepeatLimiter;
+use crate::detect::scan::{Lock, ScannedTask};
+use crate::incident::{HolderState, WaitReason, text};
+
+const SPINNING: &str = "queued_spin_lock_slowpath lockref_get_not_dead root";
+
+fn task(tid: u32) -> Task {
+    let name = format!("task-{tid}");
+    Task { pid: tid, tid, comm: name.clone(), process: name, ..Task::default() }
+}
+
+fn holder(tid: u32, activity: Activity) -> ScannedTask {
+    ScannedTask {
+        task: task(tid),
+        kind: Kind::Syscall,
+        name: "write".into(),
+        cpu: 0,
+        activity,
+        sleeps: 1,
+        cpu_ns: 0,
+        queued_ns: 0,
+        asleep_since_ns: None,
+        lock: None,
+        stack: frames("copy root").into(),
+        is_kspan: false,
+        is_wanted: true,
+    }
+}
+
+/// A task that has waited for a mutex from the start.
+fn waiter(tid: u32, held_by: u32) -> ScannedTask {
+    let lock = Lock { reason: WaitReason::Mutex, holder: Some(held_by), certain: true };
+    ScannedTask {
+        lock: Some(lock),
+        asleep_since_ns: Some(0),
+        ..holder(tid, Activity::Uninterruptible)
+    }
+}
+
+impl Bench {
+    /// Scans four times a second for `seconds`.
+    fn scan(&mut self, seconds: u64, tasks: impl Fn(u32) -> Vec<ScannedTask>) -> Vec<Incident> {
+        let mut incidents = Vec::new();
+        for round in 0..4 * seconds as u32 {
+            self.host.now_ns += 250 * MS;
+            let scan = Scan { at_ns: self.host.now_ns, tasks: tasks(round) };
+            let reports = self.assembler.observe_scan(&scan, &self.host);
+            incidents.extend(reports.into_iter().map(|report| report.incident));
+        }
+        incidents
+    }
+
+    /// Samples one span on each CPU for `ms`, the last CPU first, and then ends them all.
+    fn run_together(&mut self, ms: u64, stacks: &[&str]) -> Vec<Incident> {
+        let mut incidents = Vec::new();
+        for at_ms in (20..=ms).step_by(20) {
+            self.host.now_ns = at_ms * MS;
+            for (cpu, stack) in (0..stacks.len() as u32).zip(stacks).rev() {
+                let key = SpanKey { started_ns: 0, first_cpu: cpu, kind: Kind::Syscall };
+                let mut span = Observation::estimate(key, "openat".into(), task(100 + cpu));
+                span.times.current.kernel_ns = at_ms * MS;
+                span.times.total = span.times.current;
+                if at_ms == ms {
+                    span.event = Event::End;
+                } else {
+                    span.stack = frames(stack);
+                }
+                let reports = self.assembler.observe(span, &self.host);
+                incidents.extend(reports.into_iter().map(|report| report.incident));
+            }
+        }
+        incidents
+    }
+}
+
+fn blocked(incidents: Vec<Incident>, state: State) -> Incident {
+    only(incidents, state, Severity::Slow, Trigger::Blocked)
+}
+
+#[test]
+fn a_chain_is_one_incident_for_its_root_that_ends_with_the_wait() {
+    let mut bench = Bench::syscall();
+    let chain = |_| {
+        vec![
+            holder(1, Activity::Runnable),
+            holder(9, Activity::Running),
+            waiter(2, 1),
+            waiter(3, 2),
+        ]
+    };
+    let open = blocked(bench.scan(3, chain), State::Open);
+    assert_eq!(open.judged_ns(), 1000 * MS);
+    let closed = blocked(bench.scan(1, |_| Vec::new()), State::Closed);
+    assert_eq!(
+        text::sentence(&closed),
+        "task-1 (pid 1) blocked 2 tasks for 3.00 s, holding a lock in syscall write while \
+         preempted by task-9 (pid 9)"
+    );
+    assert_eq!(closed.runqueue_ns, closed.wall_ns);
+}
+
+#[test]
+fn a_sleeping_holder_has_until_the_lockup_time_but_a_cycle_has_not() {
+    let mut bench = Bench::syscall();
+    let asleep = |_| vec![holder(1, Activity::Uninterruptible), waiter(2, 1)];
+    assert!(bench.scan(19, asleep).is_empty());
+    let open = blocked(bench.scan(1, asleep), State::Open);
+    assert_eq!(open.holder_state, Some(HolderState::Asleep));
+
+    let cycle = |_| vec![waiter(5, 4), waiter(4, 5), waiter(3, 5)];
+    let open = blocked(Bench::syscall().scan(1, cycle), State::Open);
+    assert!(open.deadlock && open.task.tid == 4 && open.victims.unwrap().count == 3);
+}
+
+#[test]
+fn many_short_waits_raise_nothing() {
+    let short = |round| {
+        let again = ScannedTask { sleeps: u64::from(round), asleep_since_ns: None, ..waiter(2, 1) };
+        vec![holder(1, Activity::Running), again]
+    };
+    assert!(Bench::syscall().scan(60, short).is_empty());
+}
+
+#[test]
+fn a_wait_behind_a_row_of_brief_holders_blames_none_of_them() {
+    let row = |round| vec![holder(100 + round, Activity::Running), waiter(2, 100 + round)];
+    let open = blocked(Bench::syscall().scan(25, row), State::Open);
+    assert_eq!((open.task.tid, open.holder_state), (2, Some(HolderState::Unknown)));
+}
+
+#[test]
+fn the_last_reader_is_a_guess_and_is_not_named_once_it_has_left_the_kernel() {
+    let behind = |reader: ScannedTask| {
+        let lock = Lock { reason: WaitReason::Rwsem, holder: Some(1), certain: false };
+        move |_| vec![reader.clone(), ScannedTask { lock: Some(lock), ..waiter(2, 1) }]
+    };
+    let named =
+        blocked(Bench::syscall().scan(2, behind(holder(1, Activity::Runnable))), State::Open);
+    assert!(text::sentence(&named).contains("has probably blocked 1 task"));
+    for reader in [holder(1, Activity::Asleep), holder(1, Activity::Running)] {
+        let open = blocked(Bench::syscall().scan(21, behind(reader)), State::Open);
+        assert_eq!((open.task.tid, open.culprit), (2, None));
+    }
+}
+
+#[test]
+fn five_thousand_waiters_make_one_small_record() {
+    let crowd =
+        |_| (2..5002).map(|tid| waiter(tid, 1)).chain([holder(1, Activity::Throttled)]).collect();
+    let open = blocked(Bench::syscall().scan(2, crowd), State::Open);
+    assert_eq!(open.victims.as_ref().unwrap().count, 5000);
+    assert!(serde_json::to_string(&open).unwrap().len() < 4000);
+}
+
+#[test]
+fn a_rule_can_be_for_blocking_alone() {
+    let rule = "[[rule]]\ntrigger = 'blocked'\nmax_block_time = '5s'\nmax_kernel_time = '9s'";
+    let mut bench = Bench::new(Kind::Syscall, "write", rule);
+    only(bench.run(100, Event::Sample), State::Open, Severity::Slow, Trigger::KernelTime);
+    let open = bench.scan(9, |_| vec![holder(1, Activity::Runnable), waiter(2, 1)]);
+    assert_eq!(blocked(open, State::Open).limit_ns, 5000 * MS);
+}
+
+#[test]
+fn ninety_spinners_make_one_lockup_and_one_story() {
+    let mut stacks = vec![SPINNING; 91];
+    stacks[0] = "walk_children root";
+    let incidents = Bench::syscall().run_together(23_000, &stacks);
+    let lockups = incidents.iter().filter(|incident| incident.severity == Severity::Lockup);
+    assert!(lockups.clone().all(|lockup| lockup.task.tid == 100) && lockups.count() == 2);
+    assert_eq!(incidents.last().unwrap().victims.as_ref().unwrap().count, 90);
+
+    let mut limiter = RepeatLimiter::default();
+    let mut written = incidents.clone();
+    written.retain(|incident| limiter.admit(incident, 0));
+    let mut tids: Vec<_> = written.iter().map(|incident| incident.task.tid).collect();
+    tids.sort_unstable();
+    tids.dedup();
+    assert_eq!(tids.len(), 2);
+
+    let victim = written.iter().rfind(|incident| incident.task.tid != 100).unwrap();
+    let report = text::report(victim);
+    let first_line = "waited about 23.0 s in syscall openat for a spinlock, probably held by task-100 \
+                      (pid 100); ended; culprit walk_children\n";
+    assert!(report.contains(first_line) && !report.contains("[[rule]]"), "{report}");
+    let mut cause = written.pop().unwrap();
+    limiter.unlink(&mut cause);
+    let mut links = cause.victims.unwrap().tasks.into_iter().filter_map(|each| each.incident);
+    assert!(links.all(|id| written.iter().any(|incident| incident.id == id)));
+}
+
+#[test]
+fn a_spinner_pages_if_its_cause_is_unknown_or_does_not() {
+    let capped = "[[rule]]\nprocess = 'task-100'\nmax_severity = 'slow'";
+    for (rules, stacks) in [
+        ("", &[SPINNING][..]),
+        ("", &["one root", "other root", SPINNING]),
+        (capped, &["one root", SPINNING]),
+    ] {
+        let incidents = Bench::new(Kind::Syscall, "", rules).run_together(22_000, stacks);
+        let victim = incidents.iter().rfind(|incident| incident.waits_for.is_some()).unwrap();
+        assert_eq!(victim.severity, Severity::Lockup, "{stacks:?}");
+        assert_eq!(victim.waits_for.as_ref().unwrap().names_a_cause(), rules == capped);
+    }
+}
+
+#[test]
+fn two_stalls_at_one_moment_are_not_joined() {
+    let incidents = Bench::syscall().run_together(500, &["one root", "other root"]);
+    assert_eq!(incidents.len(), 4);
+    assert!(incidents.iter().all(|each| each.waits_for.is_none() && each.victims.is_none()));
+}

@@ -1,0 +1,59 @@
+//! What one scan of the machine's tasks found, with names in place of its numbers and addresses.
+
+use std::sync::Arc;
+
+use tracer_common::{Activity, Kind};
+
+use crate::incident::{Frame, Task, WaitReason};
+
+#[derive(Clone, Debug, Default)]
+pub struct Scan {
+    pub at_ns: u64,
+    pub tasks: Vec<ScannedTask>,
+}
+
+impl Scan {
+    /// The task that has a preempted one's CPU. If that is kspan, it is the one that had it last.
+    pub fn rival_of(&self, preempted: &ScannedTask) -> Option<&ScannedTask> {
+        let rivals = self.tasks.iter().filter(|each| {
+            let wants_cpu = matches!(each.activity, Activity::Running | Activity::Runnable);
+            let is_other = each.task.tid != preempted.task.tid && !each.is_kspan;
+            wants_cpu && is_other && each.cpu == preempted.cpu
+        });
+        rivals.min_by_key(|rival| (rival.activity != Activity::Running, rival.queued_ns))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct ScannedTask {
+    pub task: Task,
+    /// The kind and the name of the span that it is in.
+    pub kind: Kind,
+    pub name: String,
+    pub cpu: u32,
+    pub activity: Activity,
+    /// How often it has gone to sleep, which tells one wait from the next.
+    pub sleeps: u64,
+    pub cpu_ns: u64,
+    /// How long it has been waiting for a CPU.
+    pub queued_ns: u64,
+    /// When its sleep began, if the switch hook had room to note that.
+    pub asleep_since_ns: Option<u64>,
+    pub lock: Option<Lock>,
+    /// Leaf first. A task that is running has none.
+    pub stack: Arc<[Frame]>,
+    /// kspan's own threads are never victims, since they would not wait if kspan did not look.
+    pub is_kspan: bool,
+    /// False for a task that `--command-only` leaves out.
+    pub is_wanted: bool,
+}
+
+/// The lock that a task sleeps on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lock {
+    pub reason: WaitReason,
+    /// The id of the thread that holds it.
+    pub holder: Option<u32>,
+    /// False if that thread is only the last reader to have taken it.
+    pub certain: bool,
+}

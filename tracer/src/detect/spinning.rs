@@ -1,0 +1,74 @@
+//! Telling from its stack that a running task only waits.
+
+use crate::incident::{Frame, WaitReason, bare_function};
+
+/// A lock's slow path calls a few small functions as it spins, such as those that halt a virtual CPU.
+const MAX_DEPTH: usize = 5;
+
+/// The slow paths of locks, by the beginnings of their names without leading underscores.
+const SLOW_PATHS: &[(&str, WaitReason)] = &[
+    ("native_queued_spin_lock_slowpath", WaitReason::Spinlock),
+    ("pv_queued_spin_lock_slowpath", WaitReason::Spinlock),
+    ("queued_spin_lock_slowpath", WaitReason::Spinlock),
+    ("queued_read_lock_slowpath", WaitReason::Spinlock),
+    ("queued_write_lock_slowpath", WaitReason::Spinlock),
+    ("rtlock_slowlock", WaitReason::Spinlock),
+    ("rt_spin_lock", WaitReason::Spinlock),
+    // A sleeping lock is spun on for as long as its holder has a CPU.
+    ("mutex_spin_on_owner", WaitReason::Mutex),
+    ("mutex_lock", WaitReason::Mutex),
+    ("rwsem_spin_on_owner", WaitReason::Rwsem),
+    ("rwsem_down_", WaitReason::Rwsem),
+    ("rwbase_", WaitReason::Rwsem),
+];
+
+/// Functions that spin without calling another, and so count only as the leaf.
+const LEAVES: &[(&str, WaitReason)] = &[
+    ("smp_call_function_many_cond", WaitReason::Ipi),
+    ("smp_call_function_single", WaitReason::Ipi),
+    ("csd_lock_wait", WaitReason::Ipi),
+    // The read side of a seqlock is always inlined. These do little else than begin one, on the
+    // locks that guard renames and mounts.
+    ("path_init", WaitReason::Seqlock),
+    ("d_lookup", WaitReason::Seqlock),
+    ("lookup_mnt", WaitReason::Seqlock),
+];
+
+/// What a sample with this stack is waiting for, if anything.
+pub fn spin_reason(stack: &[Frame]) -> Option<WaitReason> {
+    let leaf = bare_function(&stack.first()?.function);
+    // With its underscores, `__d_lookup` is a walk of a hash chain, which is real work.
+    let leaf = if leaf == "__csd_lock_wait" { "csd_lock_wait" } else { leaf };
+    if let Some((_, reason)) = LEAVES.iter().find(|(name, _)| *name == leaf) {
+        return Some(*reason);
+    }
+    stack.iter().take(MAX_DEPTH).find_map(|frame| {
+        let function = bare_function(&frame.function).trim_start_matches('_');
+        SLOW_PATHS.iter().find(|(name, _)| function.starts_with(name)).map(|(_, reason)| *reason)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::detect::profile::tests::frames;
+
+    #[test]
+    fn each_kind_of_wait_is_told_from_work() {
+        for (stack, reason) in [
+            (
+                "pv_native_safe_halt kvm_wait __pv_queued_spin_lock_slowpath _raw_spin_lock dput",
+                Some(WaitReason::Spinlock),
+            ),
+            ("osq_lock __mutex_lock.constprop.0 pipe_write", Some(WaitReason::Mutex)),
+            ("osq_lock rwsem_down_write_slowpath down_write", Some(WaitReason::Rwsem)),
+            ("smp_call_function_many_cond on_each_cpu_cond_mask", Some(WaitReason::Ipi)),
+            ("path_init path_openat", Some(WaitReason::Seqlock)),
+            ("flush_tlb_func smp_call_function_many_cond", None),
+            ("__d_lookup d_lookup", None),
+            ("_raw_spin_lock d_walk", None),
+        ] {
+            assert_eq!(spin_reason(&frames(stack)), reason, "{stack}");
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Who waits for whom, in words. A guess always reads as one.
+
+use crate::incident::{
+    HolderState, Incident, State, Thread, Trigger, Victim, Victims, WaitReason, WaitsFor,
+};
+use crate::text::units::readable;
+
+fn named(task: &Thread) -> String {
+    format!("{} (pid {})", task.comm, task.pid)
+}
+
+fn tasks(count: u64) -> String {
+    if count == 1 { "1 task".to_owned() } else { format!("{count} tasks") }
+}
+
+fn awaited(reason: WaitReason) -> &'static str {
+    match reason {
+        WaitReason::Spinlock => "a spinlock",
+        WaitReason::Seqlock => "a seqlock",
+        WaitReason::Mutex => "a mutex",
+        WaitReason::Rwsem => "an rwsem",
+        WaitReason::Ipi => "another CPU",
+        WaitReason::Cpu => "the CPU",
+        WaitReason::Unknown => "a lock",
+    }
+}
+
+/// What a victim waits for, as in "a spinlock, probably held by cp (pid 7)".
+pub fn cause(wait: &WaitsFor) -> String {
+    let what = awaited(wait.reason);
+    let held = if wait.certain { "held" } else { "probably held" };
+    match (wait.reason, &wait.task, wait.cpu) {
+        (WaitReason::Ipi, Some(task), Some(cpu)) => {
+            format!("CPU {cpu} to answer, where {} was running", named(task))
+        }
+        (WaitReason::Ipi, _, Some(cpu)) => format!("CPU {cpu} to answer"),
+        (WaitReason::Ipi, ..) => format!("{what} to answer"),
+        (_, Some(task), _) => format!("{what}, {held} by {}", named(task)),
+        (_, None, Some(cpu)) => format!("{what}, {held} on CPU {cpu}"),
+        (_, None, None) => format!("{what} whose holder is unknown"),
+    }
+}
+
+fn tense(incident: &Incident) -> &'static str {
+    match incident.state {
+        State::Open => "has ",
+        State::Closed => "",
+        State::Abandoned => "had ",
+    }
+}
+
+/// The first line of a victim or of a `blocked` incident. `who` is its task, and `what` its span.
+pub fn sentence(incident: &Incident, who: &str, what: &str) -> Option<String> {
+    let tense = tense(incident);
+    let time = readable(incident.judged_ns());
+    if incident.trigger != Trigger::Blocked {
+        let about = if incident.estimated { "about " } else { "" };
+        let cause = cause(incident.waits_for.as_ref()?);
+        return Some(format!("{who} {tense}waited {about}{time} {what} for {cause}"));
+    }
+    let victims = incident.victims.as_ref()?;
+    let count = tasks(victims.count);
+    let probably = if victims.certain { "" } else { "probably " };
+    Some(match &incident.waits_for {
+        Some(wait) if incident.deadlock => format!(
+            "{who} is {probably}in a deadlock that {tense}blocked {count} for {time}; it waits \
+             {what} for {}",
+            cause(wait)
+        ),
+        Some(wait) => format!(
+            "{who} {tense}waited {time} {what} for {}, with {count} blocked in all",
+            cause(wait)
+        ),
+        None => format!(
+            "{who} {tense}{probably}blocked {count} for {time}, holding a lock {what} while {}",
+            holder_state(incident)
+        ),
+    })
+}
+
+fn holder_state(incident: &Incident) -> String {
+    match (incident.holder_state, &incident.preempted_by, &incident.task.cgroup) {
+        (Some(HolderState::Running), ..) => "running".to_owned(),
+        (Some(HolderState::Preempted), Some(rival), _) => format!("preempted by {}", named(rival)),
+        (Some(HolderState::Preempted), ..) => "preempted".to_owned(),
+        (Some(HolderState::Throttled), _, Some(path)) => format!("throttled in cgroup {path}"),
+        (Some(HolderState::Throttled), ..) => "throttled".to_owned(),
+        _ => "asleep".to_owned(),
+    }
+}
+
+/// Whom an incident hurt, as in "4 tasks waited for it, the longest for 1.20 s".
+pub fn harm(victims: &Victims) -> String {
+    let probably = if victims.certain { "" } else { "probably " };
+    let longest = if victims.count > 1 { "the longest " } else { "" };
+    let time = readable(victims.longest_ns);
+    format!("{} {probably}waited for it, {longest}for {time}", tasks(victims.count))
+}
+
+pub fn victim(victim: &Victim) -> String {
+    format!("{}, {} for {}", named(&victim.task), readable(victim.wait_ns), awaited(victim.reason))
+}
+
+/// The lines of a report that say whom an incident hurt.
+pub fn victim_lines(incident: &Incident) -> Vec<String> {
+    const MAX_SHOWN: usize = 5;
+    let Some(victims) = &incident.victims else { return Vec::new() };
+    let shown = &victims.tasks[..victims.tasks.len().min(MAX_SHOWN)];
+    let mut lines: Vec<_> = shown.iter().map(victim).collect();
+    let more = victims.count.saturating_sub(shown.len() as u64);
+    if more > 0 {
+        lines.push(format!("and {more} more"));
+    }
+    if !victims.stack.is_empty() {
+        lines.push(format!("waiting in {}", victims.stack.join(" < ")));
+    }
+    lines
+}
+
+/// The line of a report that leads from a victim to its cause.
+pub fn cause_line(incident: &Incident) -> Option<String> {
+    let id = incident.waits_for.as_ref()?.incident.as_ref()?;
+    Some(format!("incident {id}"))
+}
+
+/// Both directions in one line, for a list.
+pub fn summary(incident: &Incident) -> Option<String> {
+    let waits = incident.waits_for.as_ref().map(|wait| match &wait.incident {
+        Some(id) => format!("It waited for {}, in incident {id}.", cause(wait)),
+        None => format!("It waited for {}.", cause(wait)),
+    });
+    let hurt = incident.victims.as_ref().map(|victims| match victims.tasks.first() {
+        Some(worst) => format!("{}: {}.", harm(victims), named(&worst.task)),
+        None => format!("{}.", harm(victims)),
+    });
+    let sentences: Vec<_> = waits.into_iter().chain(hurt).collect();
+    (!sentences.is_empty()).then(|| sentences.join(" "))
+}
+
+/// The advice for a victim or a `blocked` incident.
+pub fn advice(incident: &Incident) -> Option<Vec<String>> {
+    let mut advice = match (&incident.waits_for, incident.holder_state) {
+        _ if incident.deadlock => vec![
+            "Each task in the cycle waits for a lock that the next one holds. This is a kernel bug: \
+             send the stacks to your kernel's vendor. Unless one of the tasks can be killed, only a \
+             reboot ends it."
+                .to_owned(),
+        ],
+        (Some(wait), _) => vec![VICTIM.to_owned(), for_a_victim(incident, wait)],
+        (None, Some(state)) => vec![for_a_holder(state).to_owned()],
+        (None, None) => return None,
+    };
+    let is_guess = match &incident.waits_for {
+        Some(wait) => wait.names_a_cause() && !wait.certain,
+        None => incident.victims.as_ref().is_some_and(|victims| !victims.certain),
+    };
+    if is_guess {
+        advice.push("The holder is a guess, because the kernel does not record it.".to_owned());
+    }
+    Some(advice)
+}
+
+const VICTIM: &str = "This task is a victim, so stopping it will not help.";
+
+fn for_a_victim(incident: &Incident, wait: &WaitsFor) -> String {
+    match (&wait.incident, &wait.task, wait.cpu) {
+        (Some(id), ..) => format!("Read the cause with `kspan incidents show {id}`."),
+        (_, Some(task), _) => format!("Look at what {} was doing.", named(task)),
+        (_, _, Some(cpu)) => format!("Look for an incident on CPU {cpu} at the same time."),
+        _ if incident.trigger == Trigger::Blocked => {
+            "The stack shows which lock it is. If it starts a write, look for a frozen file system."
+                .to_owned()
+        }
+        _ => "Look for another incident at the same time. If there is none, many CPUs may be \
+              competing for the same thing."
+            .to_owned(),
+    }
+}
+
+fn for_a_holder(state: HolderState) -> &'static str {
+    match state {
+        HolderState::Running => {
+            "The others wait until this path ends. Shorten it, or keep it away from what they use."
+        }
+        HolderState::Preempted => {
+            "The holder needs a CPU to release the lock. Raise its priority, or give it a CPU that \
+             is less busy."
+        }
+        HolderState::Throttled => {
+            "The holder has used up its cgroup's CPU quota. Raise cpu.max there, or in a cgroup above."
+        }
+        HolderState::Asleep | HolderState::Unknown => {
+            "The stack shows what the holder itself waits for, which is often a disk or a server."
+        }
+    }
+}

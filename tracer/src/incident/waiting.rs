@@ -1,0 +1,102 @@
+//! Who waits for whom: the parts of a record that tell a cause from a victim.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Task;
+
+/// A record lists no more victims than this.
+pub const MAX_LISTED_VICTIMS: usize = 16;
+
+/// What a task waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WaitReason {
+    Spinlock,
+    Seqlock,
+    Mutex,
+    Rwsem,
+    /// Another CPU's answer to an interrupt.
+    Ipi,
+    /// Its turn on a CPU. Only a listed victim has this reason.
+    Cpu,
+    /// A lock of another type.
+    Unknown,
+}
+
+/// On a victim, its cause as far as that is known.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WaitsFor {
+    pub reason: WaitReason,
+    #[serde(flatten)]
+    pub task: Option<Thread>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<u32>,
+    /// The id of the cause's incident.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incident: Option<String>,
+    /// False if the cause is a guess, or unknown.
+    pub certain: bool,
+}
+
+impl WaitsFor {
+    pub fn unknown_cause(reason: WaitReason) -> Self {
+        Self { reason, task: None, cpu: None, incident: None, certain: false }
+    }
+
+    pub fn names_a_cause(&self) -> bool {
+        self.task.is_some() || self.cpu.is_some()
+    }
+}
+
+/// A task other than the record's own.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Thread {
+    pub pid: u32,
+    pub tid: u32,
+    pub comm: String,
+}
+
+impl From<&Task> for Thread {
+    fn from(task: &Task) -> Self {
+        Self { pid: task.pid, tid: task.tid, comm: task.comm.clone() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Victim {
+    #[serde(flatten)]
+    pub task: Thread,
+    /// As of the last time that it was seen waiting.
+    pub wait_ns: u64,
+    pub reason: WaitReason,
+    /// The id of its own incident, if it spun for long enough to have one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incident: Option<String>,
+}
+
+/// On a cause, the tasks that waited for it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Victims {
+    pub count: u64,
+    pub longest_ns: u64,
+    /// Longest wait first.
+    pub tasks: Vec<Victim>,
+    /// Where the victim with the longest wait for a lock was, leaf first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stack: Vec<Arc<str>>,
+    /// False if it is a guess that they waited for this record's task.
+    pub certain: bool,
+}
+
+/// What the holder of a lock did for most of the time that others waited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumCount)]
+#[serde(rename_all = "snake_case")]
+pub enum HolderState {
+    Running,
+    Preempted,
+    Throttled,
+    Asleep,
+    Unknown,
+}

@@ -1,0 +1,76 @@
+//! How this kernel shows who waits for which lock. `tracer-ebpf/src/locks.rs` explains each way.
+
+use tracer_common::Layout;
+
+use super::btf::Structs;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LockEvidence {
+    Blocker,
+    /// A blocker that only mutexes set, as before Linux 6.17.
+    MutexBlocker,
+    RtMutex,
+    WaitQueue,
+    None,
+}
+
+/// Fills in what a scan of tasks reads, and says which locks it can find. `None` means that tasks
+/// cannot be scanned at all. `marks_rwsems` says whether waits for rwsems set a blocker.
+pub fn find(layout: &mut Layout, structs: &Structs, marks_rwsems: bool) -> Option<LockEvidence> {
+    let any = |paths: &[&str]| paths.iter().find_map(|path| structs.offset(path));
+    layout.task_on_cpu = any(&["task_struct.on_cpu"])?;
+    layout.task_cpu = any(&["task_struct.thread_info.cpu", "task_struct.cpu"])?;
+    layout.task_nvcsw = any(&["task_struct.nvcsw"])?;
+    layout.task_sum_exec_runtime = any(&["task_struct.se.sum_exec_runtime"])?;
+    layout.task_throttled = any(&["task_struct.throttled"]).unwrap_or(0);
+    layout.cfs_rq_throttle_count = any(&["cfs_rq.throttle_count"]).unwrap_or(0);
+
+    let is_rt = any(&["mutex.rtmutex"]).is_some();
+    if is_rt {
+        return Some(find_rt_mutex(layout, structs).unwrap_or(LockEvidence::None));
+    }
+    let (Some(mutex_owner), Some(rwsem_owner)) =
+        (any(&["mutex.owner"]), any(&["rw_semaphore.owner"]))
+    else {
+        return Some(LockEvidence::None);
+    };
+    layout.mutex_owner = mutex_owner;
+    layout.rwsem_owner = rwsem_owner;
+    let blocker = any(&["task_struct.blocker", "task_struct.blocker_mutex"]);
+    if !(marks_rwsems && blocker.is_some()) && find_wait_queue(layout, structs).is_some() {
+        return Some(LockEvidence::WaitQueue);
+    }
+    layout.task_blocker = blocker.unwrap_or(0);
+    Some(match blocker {
+        Some(_) if marks_rwsems => LockEvidence::Blocker,
+        Some(_) => LockEvidence::MutexBlocker,
+        None => LockEvidence::None,
+    })
+}
+
+fn find_rt_mutex(layout: &mut Layout, structs: &Structs) -> Option<LockEvidence> {
+    layout.rt_waiter_lock = structs.offset("rt_mutex_waiter.lock")?;
+    layout.rt_mutex_owner = structs.offset("rt_mutex_base.owner")?;
+    layout.task_pi_blocked_on = structs.offset("task_struct.pi_blocked_on")?;
+    Some(LockEvidence::RtMutex)
+}
+
+fn find_wait_queue(layout: &mut Layout, structs: &Structs) -> Option<()> {
+    let expected = [
+        ("mutex_waiter.list", 0),
+        ("mutex_waiter.task", 16),
+        ("rwsem_waiter.list", 0),
+        ("rwsem_waiter.task", 16),
+        ("rw_semaphore.count", 0),
+    ];
+    if expected.iter().any(|&(path, offset)| structs.offset(path) != Some(offset)) {
+        return None;
+    }
+    layout.mutex_wait_list = structs.offset("mutex.wait_list")?;
+    layout.rwsem_wait_list = structs.offset("rw_semaphore.wait_list")?;
+    layout.task_stack = structs.offset("task_struct.stack")?;
+    // This comes last, because it turns the search on.
+    let on_x86 = structs.offset("task_struct.thread.sp");
+    layout.task_saved_sp = on_x86.or(structs.offset("task_struct.thread.cpu_context.sp"))?;
+    Some(())
+}
