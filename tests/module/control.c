@@ -37,7 +37,9 @@ noinline u64 kspan_stall_spin(struct stall *stall, u64 length_ns)
 
 static const struct context *find_context(const char *name)
 {
-	const struct context *lists[] = { syscall_contexts, interrupt_contexts, thread_contexts };
+	const struct context *lists[] = {
+		syscall_contexts, interrupt_contexts, thread_contexts, lock_contexts,
+	};
 	const struct context *context;
 	size_t i;
 

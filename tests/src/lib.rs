@@ -13,6 +13,7 @@ mod record;
 mod recording;
 mod stall;
 pub mod stress;
+mod waits;
 mod workload;
 
 use std::process::{Command, Output};
@@ -27,6 +28,10 @@ pub use pauses::PauseDetector;
 pub use record::Record;
 pub use recording::{Recording, assert_recording_agrees, section};
 pub use stall::Stall;
+pub use waits::{
+    SCAN_GAP_NS, assert_bystander_is_not_blamed, assert_monitor_has_its_victim,
+    assert_preempted_holder_is_named, assert_wait,
+};
 pub use workload::{Running, confine, freeze_thread, workload};
 
 /// How long anything may take before its test fails. It only ends a hang, and judges no speed.
@@ -43,9 +48,9 @@ pub fn is_light() -> bool {
     variable("KSPAN_DEFAULT_MODE") == "light"
 }
 
-/// Whether the guest has PREEMPT_RT. There a softirq is a thread's work, and can be preempted.
+/// Whether the kernel has PREEMPT_RT. There a softirq is a thread's work, and can be preempted.
 pub fn is_rt() -> bool {
-    variable("KSPAN_GUEST_KERNEL").ends_with("-rt")
+    std::path::Path::new("/sys/kernel/realtime").exists()
 }
 
 /// The sampler's period at the default limit and above.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::guest::DEFAULT_MEMORY_MB;
+use crate::guest::{DEFAULT_CPUS, DEFAULT_MEMORY_MB};
 use crate::kernel::Model;
 
 /// One of kspan's modes.
@@ -33,6 +33,7 @@ pub const HOST_IN_LIGHT_MODE: &[&str] = &[
     "spans::a_long_softirq",
     "spans::a_long_work_item",
     "spans::the_death_of",
+    "waits::a_preempted_holder",
 ];
 
 /// One boot of a guest.
@@ -46,6 +47,7 @@ pub struct Boot {
     /// More for the kernel's command line.
     pub append: &'static str,
     pub memory_mb: u32,
+    pub cpus: u32,
     /// QEMU's CPU model and flags, such as `max`, in place of the plain one.
     pub cpu: Option<&'static str>,
     /// Whether one thread of the emulator runs all its CPUs; see `Guest::single_threaded`.
@@ -64,6 +66,7 @@ const DEFAULT: Boot = Boot {
     mode: Mode::Full,
     append: "",
     memory_mb: DEFAULT_MEMORY_MB,
+    cpus: DEFAULT_CPUS,
     cpu: None,
     single_threaded: false,
     filters: &[],
@@ -82,6 +85,8 @@ const EACH_KIND: &str = "ground_truth::each_sampled_context";
 const NO_LOST_SYSCALL: &str = "overload::every_syscall";
 const HIDDEN_LOCKUP: &str = "bugs::headline_with_preemption";
 const LOUD_LOCKUP: &str = "bugs::headline_without_preemption";
+/// The least that shows each way of waiting to be understood.
+const EACH_LOCK: &[&str] = &["waits::sleepers", "waits::spinners"];
 /// What every kernel must do, in any model.
 const EVERY_KERNEL: &[&str] = &[
     HOOKS,
@@ -130,7 +135,13 @@ pub const BOOTS: &[Boot] = &[
     Boot {
         name: "7.x-lazy-light",
         mode: Mode::Light,
-        filters: &[EACH_KIND, "on_demand::each_stall", "interrupt_budget::"],
+        filters: &[
+            EACH_KIND,
+            "on_demand::each_stall",
+            "interrupt_budget::",
+            "waits::spinners",
+            "waits::a_cycle",
+        ],
         ..DEFAULT
     },
     Boot {
@@ -160,14 +171,21 @@ pub const BOOTS: &[Boot] = &[
         name: "6.1-none",
         kernel: "6.1",
         model: Model::None,
-        filters: &[EACH_KIND, LOUD_LOCKUP, "evacuation::", "graph::old::", "hazards::"],
+        filters: &[
+            EACH_KIND,
+            LOUD_LOCKUP,
+            "evacuation::",
+            "graph::old::",
+            "hazards::",
+            "waits::sleepers",
+        ],
         ..DEFAULT
     },
     Boot {
         name: "7.x-rt-full",
         kernel: "7.x-rt",
         model: Model::Full,
-        filters: &[EACH_KIND],
+        filters: &[EACH_KIND, "waits::a_chain"],
         ..DEFAULT
     },
     Boot {
@@ -231,6 +249,15 @@ pub const BOOTS: &[Boot] = &[
         filters: &["machine::lockdown_"],
         ..ALL
     },
+    Boot { cpus: 4, ..waits("all-7.x-lazy-waits", "7.x", Model::Lazy, &["waits::"]) },
+    Boot {
+        cpus: 4,
+        mode: Mode::Light,
+        ..waits("all-6.1-none-waits", "6.1", Model::None, &["waits::"])
+    },
+    Boot { cpus: 4, ..waits("all-7.x-rt-full-waits", "7.x-rt", Model::Full, &["waits::"]) },
+    waits("all-6.12-full-waits", "6.12", Model::Full, EACH_LOCK),
+    waits("all-7.x-arm64-lazy-waits", "7.x-arm64", Model::Lazy, EACH_LOCK),
     every_kernel("all-7.x-full", "7.x", Model::Full),
     every_kernel("all-7.x-rt-full", "7.x-rt", Model::Full),
     every_kernel("all-7.x-rt-lazy", "7.x-rt", Model::Lazy),
@@ -255,6 +282,15 @@ const fn every_kernel(name: &'static str, kernel: &'static str, model: Model) ->
 
 const fn light(name: &'static str, kernel: &'static str, model: Model) -> Boot {
     Boot { name, kernel, model, mode: Mode::Light, filters: EVERY_KERNEL_IN_LIGHT_MODE, ..ALL }
+}
+
+const fn waits(
+    name: &'static str,
+    kernel: &'static str,
+    model: Model,
+    filters: &'static [&'static str],
+) -> Boot {
+    Boot { name, kernel, model, filters, ..ALL }
 }
 
 const fn lockdep(name: &'static str, kernel: &'static str) -> Boot {

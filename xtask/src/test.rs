@@ -274,6 +274,7 @@ impl Tests<'_> {
             .preempt(boot.model)
             .append(boot.append)
             .memory_mb(boot.memory_mb)
+            .cpus(boot.cpus)
             .timeout(boot.timeout);
         let (name, value) = boot.mode.variable();
         guest.env(name, value);

@@ -21,4 +21,5 @@ mod silence;
 mod starvation;
 mod stress;
 mod stuck;
+mod waits;
 mod watch;

@@ -20,3 +20,4 @@ mod store;
 mod stress;
 mod top;
 mod user_stacks;
+mod waits;

@@ -13,6 +13,7 @@ mod long;
 mod scheduler;
 mod sys;
 mod timed;
+mod waits;
 
 use std::time::Duration;
 
@@ -55,6 +56,11 @@ fn main() {
         "huge-fault" => long::huge_fault(),
         "stall" => long::stall(&words[1], number(2)),
         "slow-calls" => long::slow_calls(number(1), millis(2)),
+        "preempted-holder" => waits::preempted_holder(number(1), millis(2)),
+        "monitored" => waits::monitored(number(1)),
+        "watched-folder" => waits::watched_folder(&words[1], number(2)),
+        "vfork" => waits::vfork(millis(1)),
+        "crowd" => waits::crowd(number(1), &words[2], &words[3..].join(" ")),
         "time-getppid" => timed::getppid(millis(1)),
         "time-pipe" => timed::pipe(millis(1)),
         "time-faults" => timed::faults(millis(1)),
