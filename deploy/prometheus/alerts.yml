@@ -37,7 +37,7 @@ groups:
           description: >-
             A {{ $labels.kind }} span ran in the kernel past lockup_time without sleeping.
             Preemption can hide that from the kernel's own detector.
-          action: Read the incident's stack, and stop or move the workload that enters this path.
+          action: Read the incident. Unless it only waited for another, stop or move its workload.
           # Not by culprit, which can still change while the path runs.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents?severity=lockup'
           runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
@@ -57,6 +57,25 @@ groups:
           action: Read the incidents' stacks. If the path is expected, give it a rule.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents?culprit={{ $labels.culprit | urlquery }}'
           runbook: /usr/share/doc/kspan/runbook.md#kspanrecurringslowpath
+
+      - alert: KspanTasksBlocked
+        expr: |
+          sum without (kind, severity, trigger) (
+            increase(kspan_incidents_total{trigger="blocked"}[15m])
+          ) > 0
+          or
+          kspan_longest_block_seconds > ignoring (limit) kspan_limit_seconds{limit="lockup_time"}
+            and sum without (kind, severity) (kspan_open_incidents) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Tasks are blocked on a kernel lock on {{ $labels.instance }}"
+          description: >-
+            One task has kept others waiting for a lock past the limit, now or in the last 15
+            minutes.
+          action: Read the incident, which names the holder. Stopping its victims will not help.
+          incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents?trigger=blocked'
+          runbook: /usr/share/doc/kspan/runbook.md#kspantasksblocked
 
   - name: kspan-scheduler
     rules:

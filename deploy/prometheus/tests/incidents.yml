@@ -19,7 +19,7 @@ tests:
               description: >-
                 A syscall span ran in the kernel past lockup_time without sleeping.
                 Preemption can hide that from the kernel's own detector.
-              action: Read the incident's stack, and stop or move the workload that enters this path.
+              action: Read the incident. Unless it only waited for another, stop or move its workload.
               incidents: https://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
       - {eval_time: 20m, alertname: KspanLockup, exp_alerts: []}
@@ -43,7 +43,7 @@ tests:
               description: >-
                 A syscall span ran in the kernel past lockup_time without sleeping.
                 Preemption can hide that from the kernel's own detector.
-              action: Read the incident's stack, and stop or move the workload that enters this path.
+              action: Read the incident. Unless it only waited for another, stop or move its workload.
               incidents: http://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
       - {eval_time: 61m, alertname: KspanLockup, exp_alerts: []}
@@ -69,7 +69,7 @@ tests:
               description: >-
                 A syscall span ran in the kernel past lockup_time without sleeping.
                 Preemption can hide that from the kernel's own detector.
-              action: Read the incident's stack, and stop or move the workload that enters this path.
+              action: Read the incident. Unless it only waited for another, stop or move its workload.
               incidents: http://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
           - exp_labels: {severity: critical, instance: "a:10073", kind: syscall, culprit: "unmap_vmas"}
@@ -78,7 +78,7 @@ tests:
               description: >-
                 A syscall span ran in the kernel past lockup_time without sleeping.
                 Preemption can hide that from the kernel's own detector.
-              action: Read the incident's stack, and stop or move the workload that enters this path.
+              action: Read the incident. Unless it only waited for another, stop or move its workload.
               incidents: http://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
 
@@ -97,7 +97,7 @@ tests:
               description: >-
                 A syscall span ran in the kernel past lockup_time without sleeping.
                 Preemption can hide that from the kernel's own detector.
-              action: Read the incident's stack, and stop or move the workload that enters this path.
+              action: Read the incident. Unless it only waited for another, stop or move its workload.
               incidents: http://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
 
@@ -166,3 +166,33 @@ tests:
         values: 0x19 1200x19 2400x20
     alert_rule_test:
       - {eval_time: 60m, alertname: KspanRecurringSlowPath, exp_alerts: []}
+
+  - name: blocked tasks warn for 15 minutes, and for as long as a long wait lasts
+    interval: 1m
+    input_series:
+      - series: 'kspan_incidents_total{instance="a:10073",kind="syscall",severity="slow",trigger="blocked"}'
+        values: 0x4 1x70
+      - series: 'kspan_incidents_total{instance="a:10073",kind="syscall",severity="slow",trigger="kernel_time"}'
+        values: 0+1x75
+      - series: 'kspan_longest_block_seconds{instance="a:10073"}'
+        values: 0x4 1+60x40 0x30
+      - series: 'kspan_limit_seconds{instance="a:10073",limit="lockup_time"}'
+        values: 20x75
+      - series: 'kspan_open_incidents{instance="a:10073",kind="syscall",severity="slow"}'
+        values: 0x4 1x40 0x30
+    alert_rule_test:
+      - {eval_time: 4m, alertname: KspanTasksBlocked, exp_alerts: []}
+      - eval_time: 5m
+        alertname: KspanTasksBlocked
+        exp_alerts: &blocked
+          - exp_labels: {severity: warning, instance: "a:10073"}
+            exp_annotations:
+              summary: "Tasks are blocked on a kernel lock on a:10073"
+              description: >-
+                One task has kept others waiting for a lock past the limit, now or in the last 15
+                minutes.
+              action: Read the incident, which names the holder. Stopping its victims will not help.
+              incidents: http://a:10073/incidents?trigger=blocked
+              runbook: /usr/share/doc/kspan/runbook.md#kspantasksblocked
+      - {eval_time: 40m, alertname: KspanTasksBlocked, exp_alerts: *blocked}
+      - {eval_time: 50m, alertname: KspanTasksBlocked, exp_alerts: []}
