@@ -4,6 +4,8 @@ mod ages;
 pub mod export;
 mod line;
 mod lock;
+mod moment;
+mod order;
 mod query;
 mod reader;
 mod segment;

@@ -1,8 +1,7 @@
 //! Which incidents to read. The flags and the query parameters have the same names and spellings.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::str::FromStr;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Context;
 use clap::Args;
@@ -13,9 +12,10 @@ use tracer_common::Kind;
 use wildmatch::WildMatch;
 
 use super::line::Head;
+use super::moment::Moment;
+use super::order::Cursor;
 use crate::incident::{Incident, Severity, State, Task, Trigger, bare_function};
 use crate::policy::Filter;
-use crate::text::units;
 
 const DEFAULT_LIMIT: usize = 100;
 const LARGEST_LIMIT: usize = 1000;
@@ -114,77 +114,6 @@ impl Query {
     }
 }
 
-/// A point in time. One without a zone is in UTC, as every time that kspan prints is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Moment(pub SystemTime);
-
-impl FromStr for Moment {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        let text = text.trim();
-        let ago = text.trim_start_matches('-').trim_end_matches("ago");
-        let relative = || SystemTime::now().checked_sub(units::parse_duration(ago).ok()?);
-        absolute(&text.to_uppercase()).or_else(relative).map(Self).context(
-            "this is not a time; write one such as 2h (ago), 2026-01-31 or 2026-01-31T05:00:00Z",
-        )
-    }
-}
-
-fn absolute(text: &str) -> Option<SystemTime> {
-    let (date, rest) = text.split_at_checked(10).filter(|_| text.is_ascii())?;
-    let rest = rest.trim_end_matches("UTC").trim_end_matches('Z');
-    let rest = rest.strip_prefix('T').unwrap_or(rest).trim();
-    // In a URL, a `+` that was not escaped arrives as a space.
-    let (clock, zone) = rest.split_at(rest.find(['+', '-', ' ']).unwrap_or(rest.len()));
-    let padding = "00:00:00".get(clock.len()..).unwrap_or_default();
-    let local = humantime::parse_rfc3339(&format!("{date}T{clock}{padding}Z")).ok()?;
-    if zone.is_empty() {
-        return Some(local);
-    }
-    let digits = zone.trim_start_matches(['+', '-', ' ']).replace(':', "");
-    let number: u64 = digits.parse().ok().filter(|_| digits.len() == 4)?;
-    let offset = Duration::from_mins(number / 100 * 60 + number % 100);
-    if zone.contains('-') { local.checked_add(offset) } else { local.checked_sub(offset) }
-}
-
-/// A place in the order of incidents. It stays good when incidents come and go.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Cursor {
-    started_ms: u128,
-    id: String,
-}
-
-impl Cursor {
-    pub(super) fn of(head: &Head) -> Self {
-        let started_ms = head.started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-        Self { started_ms, id: crate::text::untrusted::text(head.id.as_bytes()) }
-    }
-}
-
-impl Display for Cursor {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}_{}", self.started_ms, self.id)
-    }
-}
-
-impl serde::Serialize for Cursor {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-impl FromStr for Cursor {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        let parts = text.split_once('_');
-        let cursor =
-            parts.and_then(|(ms, id)| Some(Self { started_ms: ms.parse().ok()?, id: id.into() }));
-        cursor.context("this is not a cursor; give the one that the last page ended with")
-    }
-}
-
 fn parse_limit(text: &str) -> anyhow::Result<usize> {
     let limit = text.trim().parse().ok().filter(|limit| (1..=LARGEST_LIMIT).contains(limit));
     limit
@@ -217,54 +146,4 @@ fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
 
 fn limit<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<usize>, D::Error> {
     unless_empty(deserializer, |text| parse_limit(&text))
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    #[test]
-    fn a_time_may_be_written_in_the_usual_ways() {
-        // From `date -ud 2026-01-31T05:00:00Z +%s`.
-        let expected = Some(Moment(UNIX_EPOCH + Duration::from_secs(1_769_835_600)));
-        for text in [
-            "2026-01-31T05:00:00Z",
-            "2026-01-31t05:00:00.000z",
-            "2026-01-31 05:00",
-            "2026-01-31 05:00:00 UTC",
-            "2026-01-31T07:30:00+02:30",
-            "2026-01-31T07:30:00 02:30",
-            "2026-01-31 00:00:00 -0500",
-        ] {
-            assert_eq!(text.parse().ok(), expected, "{text}");
-        }
-        assert_eq!(
-            "2026-01-31".parse::<Moment>().unwrap(),
-            "2026-01-31T00:00:00Z".parse().unwrap()
-        );
-        for text in ["2h", "-2h", "2 hours ago"] {
-            let age = text.parse::<Moment>().unwrap().0.elapsed().unwrap();
-            assert_eq!(age.as_secs() / 3600, 2, "{text}");
-        }
-        for text in ["", "5", "01/02/2026", "2026-13-01", "2026-01-31 05:00 CET"] {
-            assert!(text.parse::<Moment>().is_err(), "{text}");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded(2000))]
-
-        #[test]
-        fn any_text_is_a_time_or_gets_advice(text in "(2026-01-31)?[0-9TZ:+. \u{e9}-]{0,20}") {
-            prop_assert!(text.parse::<Moment>().err().is_none_or(|error| error.to_string().contains("such as")));
-        }
-
-        #[test]
-        fn a_cursor_reads_back(started_ms: u128, id in ".*") {
-            let cursor = Cursor { started_ms, id };
-            prop_assert_eq!(cursor.to_string().parse().ok(), Some(cursor));
-        }
-    }
 }

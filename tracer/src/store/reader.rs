@@ -11,7 +11,8 @@ use serde::Serialize;
 
 use super::line::{self, Head, Line};
 use super::lock;
-use super::query::{Cursor, Query};
+use super::order::Cursor;
+use super::query::Query;
 use super::segment::{self, Header};
 use crate::incident::{Incident, Severity, State};
 
