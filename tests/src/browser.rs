@@ -114,13 +114,35 @@ impl Browser {
         self.ask(&format!("{}/value", self.element(selector)), json!({ "text": text }));
     }
 
+    /// Goes back, as the browser's own button does.
+    #[track_caller]
+    pub fn go_back(&self) {
+        self.ask("back", json!({}));
+    }
+
     /// `light` or `dark`.
     pub fn prefer(&self, scheme: &str) {
         let params = json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] });
-        self.ask(
-            "goog/cdp/execute",
-            json!({ "cmd": "Emulation.setEmulatedMedia", "params": params }),
-        );
+        self.emulate("setEmulatedMedia", params);
+    }
+
+    /// Lays pages out as a phone with this screen does.
+    pub fn become_phone(&self, width: u32, height: u32) {
+        let params =
+            json!({ "width": width, "height": height, "deviceScaleFactor": 2, "mobile": true });
+        self.emulate("setDeviceMetricsOverride", params);
+    }
+
+    fn emulate(&self, command: &str, params: Value) {
+        let command = format!("Emulation.{command}");
+        self.ask("goog/cdp/execute", json!({ "cmd": command, "params": params }));
+    }
+
+    pub fn press_tab(&self) {
+        const TAB: &str = "\u{e004}";
+        let strokes = ["keyDown", "keyUp"].map(|stroke| json!({ "type": stroke, "value": TAB }));
+        let keyboard = json!({ "type": "key", "id": "keyboard", "actions": strokes });
+        self.ask("actions", json!({ "actions": [keyboard] }));
     }
 
     /// What the console has shown since the last call: errors, and whatever the policy blocked.

@@ -29,7 +29,7 @@ pub enum Command {
     /// Provoke one harmless long syscall, and confirm that it is reported
     Selftest(selftest::Selftest),
     /// Read stored incidents
-    Incidents(incidents::Incidents),
+    Incidents(Box<incidents::Incidents>),
     /// Show a running daemon's open spans, incidents and scheduler figures
     Top(top::Top),
     /// Profile the scheduler: who waits, behind whom, and what was interrupted

@@ -134,6 +134,16 @@ impl Trigger {
     pub fn label(self) -> &'static str {
         self.into()
     }
+
+    /// The time that this trigger judges, of the three that a record has: the stretch, the total
+    /// that no rule ignores, and the longest wait of a victim.
+    pub fn judged_ns(self, kernel_ns: u64, counted_ns: u64, longest_wait_ns: u64) -> u64 {
+        match self {
+            Self::TotalTime => counted_ns,
+            Self::Blocked => longest_wait_ns,
+            _ => kernel_ns,
+        }
+    }
 }
 
 /// One frame of a kernel stack.
@@ -294,11 +304,9 @@ impl Incident {
 
     /// The time that passed the limit.
     pub fn judged_ns(&self) -> u64 {
-        match self.trigger {
-            Trigger::TotalTime => self.total_kernel_ns.saturating_sub(self.ignored_ns.unwrap_or(0)),
-            Trigger::Blocked => self.victims.as_ref().map_or(0, |victims| victims.longest_ns),
-            _ => self.kernel_ns,
-        }
+        let longest_wait_ns = self.victims.as_ref().map_or(0, |victims| victims.longest_ns);
+        let counted_ns = self.total_kernel_ns.saturating_sub(self.ignored_ns.unwrap_or(0));
+        self.trigger.judged_ns(self.kernel_ns, counted_ns, longest_wait_ns)
     }
 
     pub fn samples(&self) -> u64 {

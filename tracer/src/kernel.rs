@@ -45,6 +45,11 @@ pub fn release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()
 }
 
+/// The machine's name, as `uname -n` prints it.
+pub fn host_name() -> String {
+    crate::text::untrusted::text(rustix::system::uname().nodename().to_bytes())
+}
+
 /// A value under `/proc/sys/kernel`.
 pub fn sysctl<T: FromStr>(name: &str) -> Option<T> {
     std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()

@@ -24,9 +24,11 @@ use clap::Parser;
 use clap::error::ErrorKind;
 
 use crate::daemon::systemd;
-use crate::text::{diagnostics, untrusted};
+use crate::text::{diagnostics, stdout, untrusted};
 
 const USAGE_ERROR: u8 = 2;
+/// What a shell reports for any other program whose reader has gone.
+const READER_GONE: u8 = 128 + libc::SIGPIPE as u8;
 
 /// Finds long kernel paths that preemption hides from the soft lockup detector
 #[derive(Parser)]
@@ -58,6 +60,9 @@ fn main() -> ExitCode {
     let failure = command.failure_status();
     let is_service = matches!(command, commands::Command::Run(_)) && systemd::is_supervising();
     command.run().unwrap_or_else(|error| {
+        if stdout::ReaderGone::is_cause_of(&error) {
+            return READER_GONE.into();
+        }
         log::error!("{}", untrusted::text(format!("{error:#}").as_bytes()));
         if error.is::<commands::Usage>() {
             USAGE_ERROR.into()

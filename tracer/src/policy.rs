@@ -9,7 +9,7 @@ pub mod watch;
 
 pub use self::doubts::doubts;
 pub use self::filter::Filter;
-use self::pattern::Patterns;
+pub use self::pattern::Patterns;
 pub use self::rules::{DEFAULT_RULES, Effect, Rule, Subject};
 use self::value::Interval;
 pub use self::watch::Watch;

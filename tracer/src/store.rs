@@ -6,6 +6,7 @@ mod line;
 mod lock;
 mod moment;
 mod order;
+mod overview;
 mod query;
 mod reader;
 mod segment;
@@ -16,6 +17,8 @@ mod writer;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use self::order::Order;
+pub use self::overview::{CulpritGroup, Overview};
 pub use self::query::Query;
 pub use self::reader::{Ambiguous, Page, Reader};
 pub use self::writer::Writer;

@@ -9,6 +9,7 @@ mod connections;
 mod gzip;
 mod listen_address;
 mod pages;
+mod parameters;
 mod passwords;
 mod routes;
 mod security;
@@ -29,7 +30,6 @@ use axum::response::Response;
 use tokio::net::TcpListener;
 use tower::ServiceExt;
 
-pub use self::api::parse_query;
 use self::connections::{Connections, Lease};
 pub use self::listen_address::ListenAddress;
 use self::routes::Routes;

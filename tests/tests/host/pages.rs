@@ -27,7 +27,7 @@ const LOWEST_CONTRAST: &str = r"(() => {
 
 /// The page is self-contained, readable in both schemes, and has taken no name for markup.
 #[track_caller]
-fn assert_sound(browser: &Browser, origin: &str) {
+pub fn assert_sound(browser: &Browser, origin: &str) {
     assert_eq!(browser.console(), [""; 0]);
     assert_eq!(browser.texts("img, script"), [""; 0]);
     let loaded =
@@ -73,11 +73,11 @@ fn a_browser_goes_from_the_list_to_a_zoomed_flame_graph_and_names_stay_text() {
     browser.open(&format!("{origin}/incidents?name=getrandom"));
     assert_sound(&browser, &origin);
     assert_eq!(browser.texts("td bdi"), ["<plain", ODD_NAME_SHOWN]);
-    let mut culprits = vec![stored.plain.text("culprit"), odd.text("culprit")];
-    culprits.dedup();
-    assert_eq!(browser.texts("h2 code"), culprits);
+    let culprits = [stored.plain.text("culprit"), odd.text("culprit")];
+    assert_eq!(browser.texts("td.blamed"), culprits);
 
     browser.type_into("[name=comm]", ODD_NAME_SHOWN);
+    browser.click("#filters summary");
     browser.click("[name=kind] option:nth-child(2)");
     browser.follow("button");
     assert_sound(&browser, &origin);
@@ -149,7 +149,9 @@ fn a_request_that_cannot_be_met_gets_a_page_with_the_reason() {
     let stored = Stored::new();
     for (route, status, text) in [
         ("/incidents/%3Cimg%3E", 404, "no incident has this id"),
-        ("/incidents?%3Cimg%3E=1", 400, "unknown parameter"),
+        ("/incidents?%3Cimg%3E=1", 200, "unknown parameter"),
+        ("/incidents?kind=%3Cimg%3E", 400, "is not in force"),
+        ("/incidents/merged/json?colour=red", 400, "unknown parameter"),
         ("/incidents?since=soon", 400, "not a time"),
         ("/incidents?name=nothing", 200, "No incident passes these filters"),
         ("/incidents?limit=1", 200, "Older incidents"),
@@ -168,7 +170,9 @@ fn a_request_that_cannot_be_met_gets_a_page_with_the_reason() {
 fn the_markup_and_the_style_sheet_pass_their_linters() {
     let stored = Stored::new();
     let incident = format!("/incidents/{}", stored.odd.text("id"));
-    for route in ["/", "/incidents", "/incidents?name=nothing", "/incidents/none", &incident] {
+    let search = format!("{incident}?search=sys");
+    let faults = "/incidents?name=nothing&until=soon&colour=red";
+    for route in ["/", "/incidents", faults, "/incidents/none", &incident, &search] {
         assert_tidy(&stored.daemon.get(route).1);
     }
 

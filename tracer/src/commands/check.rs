@@ -4,6 +4,7 @@ mod daemon;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Instant;
 
 use anyhow::Result;
 use clap::Args;
@@ -77,6 +78,7 @@ impl Check {
         let running = daemon::findings(&self.state_dir.unwrap_or(config.storage.dir));
         print(&running)?;
 
+        let started = Instant::now();
         let watchdog = Watchdog::start(Options {
             policy: config.policy,
             features: config.features,
@@ -86,7 +88,9 @@ impl Check {
         let status = &watchdog.status;
         let stats = status.stats();
         let mut findings = status.findings();
-        findings.push(Finding::of_losses("lost events", &status.blinding_losses(&stats), 1));
+        // The first hooks have been losing events for as long as the rest took to attach.
+        let seconds = started.elapsed().as_secs() + 1;
+        findings.push(Finding::of_losses("lost events", &status.blinding_losses(&stats), seconds));
         print(&findings)?;
 
         let degraded = findings.iter().chain(&running).any(|finding| finding.degraded);

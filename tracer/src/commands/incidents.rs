@@ -7,9 +7,10 @@ mod show;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 
+use super::Usage;
 use crate::store::DEFAULT_STATE_DIR;
 
 #[derive(Args)]
@@ -19,11 +20,13 @@ pub struct Incidents {
     state_dir: PathBuf,
     #[command(subcommand)]
     action: Option<Action>,
+    #[command(flatten, next_help_heading = "Options of list")]
+    list: list::List,
 }
 
 #[derive(Subcommand)]
 enum Action {
-    /// List incidents, newest first (the default)
+    /// List incidents (the default)
     List(list::List),
     /// Show one incident
     Show(show::Show),
@@ -33,7 +36,13 @@ enum Action {
 
 impl Incidents {
     pub fn run(self) -> Result<ExitCode> {
-        match self.action.unwrap_or_else(|| Action::List(list::List::default())) {
+        ensure!(
+            self.action.is_none() || self.list == list::List::default(),
+            Usage(
+                "options that come before the subcommand would be lost; put them after it".into()
+            )
+        );
+        match self.action.unwrap_or(Action::List(self.list)) {
             Action::List(list) => list.run(&self.state_dir),
             Action::Show(show) => show.run(&self.state_dir),
             Action::Export(export) => export.run(&self.state_dir),

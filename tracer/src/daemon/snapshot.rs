@@ -13,7 +13,6 @@ use crate::daemon::health::{Dropped, Finding};
 use crate::daemon::sinks::Sink;
 use crate::incident::{CallTree, Incident, State};
 use crate::kernel;
-use crate::text::untrusted;
 
 /// The most open incidents in a snapshot, and the most that have ended.
 pub const MAX_INCIDENTS: usize = 50;
@@ -149,7 +148,7 @@ impl Snapshot {
         Self {
             started_ns: recent.since_ns,
             now_ns,
-            host: untrusted::text(rustix::system::uname().nodename().to_bytes()),
+            host: kernel::host_name(),
             kernel_release: kernel::release(),
             preempt_model,
             max_kernel_ns: limits.max_kernel_ns,

@@ -1,12 +1,14 @@
 //! An incident as a tired operator wants to read it: one line, then the time, the stack and the next step.
 
 mod advice;
+mod length;
 mod tree;
 pub mod waiting;
 
 use tracer_common::Kind;
 
 pub use self::advice::{advice, suggested_rule};
+pub use self::length::{ABANDONED_NOTE, length, stretch_note};
 use super::{DYING_OF_SIGNAL, Incident, Severity, State, Trigger};
 use crate::text::units::readable;
 
@@ -34,7 +36,8 @@ pub fn sentence(incident: &Incident) -> String {
     if let Some(sentence) = waiting::sentence(incident, &who, &what) {
         return sentence;
     }
-    let about = if incident.estimated { "about " } else { "" };
+    let about =
+        if incident.estimated && incident.state != State::Abandoned { "about " } else { "" };
     let time = match incident.trigger {
         Trigger::TotalTime => format!("{about}{} in all", readable(incident.judged_ns())),
         Trigger::IrqStorm => format!(
@@ -56,7 +59,7 @@ pub fn sentence(incident: &Incident) -> String {
     let verb = match incident.state {
         State::Open => "has spent",
         State::Closed => "spent",
-        State::Abandoned => "had spent",
+        State::Abandoned => "had spent at least",
     };
     format!("{who} {verb} {time} {what}")
 }
@@ -112,6 +115,7 @@ fn time_lines(incident: &Incident) -> Vec<String> {
     let parts: Vec<_> =
         wall_parts(incident).iter().map(|(name, ns)| format!("{} {name}", readable(*ns))).collect();
     let mut lines = vec![format!("{} = {}", readable(incident.wall_ns), parts.join(" + "))];
+    lines.extend(stretch_note(incident));
     if incident.counts_preemptions() {
         lines.push(format!(
             "preemptions: {}; longest run without one: {}",

@@ -67,6 +67,14 @@ impl Patterns {
         }))
     }
 
+    /// The same patterns, with no regard to letter case.
+    pub fn in_any_case(mut self) -> Self {
+        for glob in self.globs.iter_mut().chain(&mut self.beginnings) {
+            *glob = WildMatch::new_case_insensitive(&glob.pattern());
+        }
+        self
+    }
+
     pub fn is_set(&self) -> bool {
         !self.globs.is_empty()
     }

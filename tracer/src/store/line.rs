@@ -7,13 +7,13 @@ use serde::Deserialize;
 use serde_json::Value;
 use tracer_common::Kind;
 
-use crate::incident::{Incident, Severity, State, Task, Trigger, timestamp};
+use crate::incident::{Incident, Severity, State, Trigger, timestamp};
 use crate::text::untrusted;
 
 /// A quarter of the smallest store.
 pub const LONGEST_BYTES: usize = 256 << 10;
 
-/// The fields by which an incident is chosen. Passing over the rest makes a search much faster.
+/// The fields by which an incident is chosen and counted. Passing over the rest makes a search much faster.
 #[derive(Deserialize)]
 pub struct Head {
     pub id: String,
@@ -24,49 +24,73 @@ pub struct Head {
     pub started_at: SystemTime,
     pub kind: Kind,
     pub name: String,
+    pub pid: u32,
+    pub tid: u32,
     pub comm: String,
     pub process: String,
     pub cgroup: Option<String>,
+    kernel_ns: u64,
+    total_kernel_ns: u64,
+    ignored_ns: Option<u64>,
+    victims: Option<LongestWait>,
+    pub repeats: u64,
     pub culprit: Option<String>,
     #[serde(default)]
     pub other_culprits: Vec<String>,
 }
 
+/// The one field of a record's `victims` that a search needs.
+#[derive(Deserialize)]
+struct LongestWait {
+    longest_ns: u64,
+}
+
+impl Head {
+    /// As [`Incident::culprit_label`].
+    pub fn culprit_label(&self) -> &str {
+        self.culprit.as_deref().unwrap_or("unknown")
+    }
+
+    /// As [`Incident::judged_ns`].
+    pub fn judged_ns(&self) -> u64 {
+        let longest_wait_ns = self.victims.as_ref().map_or(0, |victims| victims.longest_ns);
+        let counted_ns = self.total_kernel_ns.saturating_sub(self.ignored_ns.unwrap_or(0));
+        self.trigger.judged_ns(self.kernel_ns, counted_ns, longest_wait_ns)
+    }
+}
+
 impl From<&Incident> for Head {
     fn from(incident: &Incident) -> Self {
-        let Incident {
-            id,
-            state,
-            severity,
-            trigger,
-            started_at,
-            kind,
-            name,
-            task,
-            culprit,
-            other_culprits,
-            ..
-        } = incident.clone();
-        let Task { comm, process, cgroup, .. } = task;
+        let task = incident.task.clone();
         Self {
-            id,
-            state,
-            severity,
-            trigger,
-            started_at,
-            kind,
-            name,
-            comm,
-            process,
-            cgroup,
-            culprit,
-            other_culprits,
+            id: incident.id.clone(),
+            state: incident.state,
+            severity: incident.severity,
+            trigger: incident.trigger,
+            started_at: incident.started_at,
+            kind: incident.kind,
+            name: incident.name.clone(),
+            pid: task.pid,
+            tid: task.tid,
+            comm: task.comm,
+            process: task.process,
+            cgroup: task.cgroup,
+            kernel_ns: incident.kernel_ns,
+            total_kernel_ns: incident.total_kernel_ns,
+            ignored_ns: incident.ignored_ns,
+            victims: incident
+                .victims
+                .as_ref()
+                .map(|victims| LongestWait { longest_ns: victims.longest_ns }),
+            repeats: incident.repeats,
+            culprit: incident.culprit.clone(),
+            other_culprits: incident.other_culprits.clone(),
         }
     }
 }
 
 pub enum Line {
-    Record(Head),
+    Record(Box<Head>),
     /// The incident with this id became a lockup, and goes on in that lane.
     Moved(String),
 }

@@ -5,26 +5,50 @@ use std::str::FromStr;
 use std::time::UNIX_EPOCH;
 
 use anyhow::Context;
+use serde::Deserialize;
 
 use super::line::Head;
 
-/// A place in the order of incidents. It stays good when incidents come and go.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, clap::ValueEnum,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    /// The latest start first
+    #[default]
+    Newest,
+    /// The longest time first
+    Longest,
+}
+
+/// What follows the number in a cursor of [`Order::Longest`].
+const LENGTH_MARK: &str = "ns";
+
+/// A place in an order of incidents. It stays good when incidents come and go.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cursor {
-    started_ms: u128,
+    pub(super) order: Order,
+    /// The start in milliseconds, or the length in nanoseconds. The highest comes first.
+    rank: u128,
     id: String,
 }
 
 impl Cursor {
-    pub(super) fn of(head: &Head) -> Self {
-        let started_ms = head.started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-        Self { started_ms, id: crate::text::untrusted::text(head.id.as_bytes()) }
+    pub(super) fn of(head: &Head, order: Order) -> Self {
+        let rank = match order {
+            Order::Newest => {
+                head.started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis()
+            }
+            Order::Longest => head.judged_ns().into(),
+        };
+        Self { order, rank, id: crate::text::untrusted::text(head.id.as_bytes()) }
     }
 }
 
 impl Display for Cursor {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}_{}", self.started_ms, self.id)
+        let mark = if self.order == Order::Longest { LENGTH_MARK } else { "" };
+        write!(out, "{}{mark}_{}", self.rank, self.id)
     }
 }
 
@@ -38,10 +62,13 @@ impl FromStr for Cursor {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let parts = text.split_once('_');
-        let cursor =
-            parts.and_then(|(ms, id)| Some(Self { started_ms: ms.parse().ok()?, id: id.into() }));
-        cursor.context("this is not a cursor; give the one that the last page ended with")
+        const ADVICE: &str = "this is not a cursor; give the one that the last page ended with";
+        let (rank, id) = text.split_once('_').context(ADVICE)?;
+        let (order, rank) = match rank.strip_suffix(LENGTH_MARK) {
+            Some(rank) => (Order::Longest, rank),
+            None => (Order::Newest, rank),
+        };
+        Ok(Self { order, rank: rank.parse().ok().context(ADVICE)?, id: id.into() })
     }
 }
 
@@ -55,8 +82,9 @@ mod tests {
         #![proptest_config(crate::seeded(2000))]
 
         #[test]
-        fn a_cursor_reads_back(started_ms: u128, id in ".*") {
-            let cursor = Cursor { started_ms, id };
+        fn a_cursor_reads_back(is_longest: bool, rank: u128, id in ".*") {
+            let order = if is_longest { Order::Longest } else { Order::Newest };
+            let cursor = Cursor { order, rank, id };
             prop_assert_eq!(cursor.to_string().parse().ok(), Some(cursor));
         }
     }

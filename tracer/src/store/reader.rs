@@ -23,10 +23,13 @@ const LARGEST_PAGE_BYTES: usize = 4 << 20;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Page {
-    /// Newest first.
+    /// In the order of the query.
     pub incidents: Vec<Incident>,
     /// How many incidents match, on all pages.
     pub total: u64,
+    /// How many of those are on earlier pages.
+    #[serde(skip)]
+    pub earlier: u64,
     /// The `after` of the next page, if there is one.
     pub next: Option<Cursor>,
     /// Lines that were passed over: damaged, or with a word that this kspan does not know.
@@ -43,8 +46,10 @@ struct RecordLocation {
 }
 
 struct Found {
-    newest: BTreeMap<Cursor, RecordLocation>,
+    /// The one that is listed first is the last here.
+    foremost: BTreeMap<Cursor, RecordLocation>,
     total: u64,
+    earlier: u64,
     unreadable: u64,
 }
 
@@ -160,10 +165,10 @@ impl Reader {
         Ok(Selection { reader: self, locations: locations.into_iter(), unreadable: 0 })
     }
 
-    /// Every incident that matches, newest first, and not only a page of them.
+    /// Every incident that matches, in order, and not only a page of them.
     pub fn select(&self, query: &Query) -> Result<Selection<'_>> {
-        let found = self.search(query, query.limit.unwrap_or(usize::MAX))?;
-        let locations: Vec<_> = found.newest.into_values().rev().collect();
+        let found = self.search(query, query.limit.unwrap_or(usize::MAX), |_| {})?;
+        let locations: Vec<_> = found.foremost.into_values().rev().collect();
         Ok(Selection {
             reader: self,
             locations: locations.into_iter(),
@@ -171,35 +176,45 @@ impl Reader {
         })
     }
 
-    /// The locations of the newest `count` incidents that match, from one pass over the store.
-    fn search(&self, query: &Query, count: usize) -> Result<Found> {
+    /// The locations of the first `count` incidents that match, from one pass over the store.
+    fn search(&self, query: &Query, count: usize, mut visit: impl FnMut(&Head)) -> Result<Found> {
         let matches = query.matcher();
-        let mut newest = BTreeMap::new();
+        let mut foremost = BTreeMap::new();
         let mut total = 0;
+        let mut earlier = 0;
         let unreadable = self.scan(|head, location| {
             if !matches(&head) {
                 return;
             }
+            visit(&head);
             total += 1;
-            let cursor = Cursor::of(&head);
+            let cursor = Cursor::of(&head, query.order());
             if query.after.as_ref().is_none_or(|after| cursor < *after) {
-                newest.insert(cursor, location);
+                foremost.insert(cursor, location);
+            } else {
+                earlier += 1;
             }
-            if newest.len() > count {
-                newest.pop_first();
+            if foremost.len() > count {
+                foremost.pop_first();
             }
         });
-        Ok(Found { newest, total, unreadable: unreadable.map_err(|error| self.explain(&error))? })
+        let unreadable = unreadable.map_err(|error| self.explain(&error))?;
+        Ok(Found { foremost, total, earlier, unreadable })
     }
 
     pub fn list(&self, query: &Query) -> Result<Page> {
+        self.list_and_visit(query, |_| {})
+    }
+
+    /// `visit` sees every incident that matches, on whichever page it is.
+    pub(super) fn list_and_visit(&self, query: &Query, visit: impl FnMut(&Head)) -> Result<Page> {
         let size = query.page_size();
         // One more than fits shows that there is a next page.
-        let Found { newest, total, unreadable } = self.search(query, size + 1)?;
-        let mut page = Page { total, unreadable, ..Page::default() };
+        let Found { foremost, total, earlier, unreadable } = self.search(query, size + 1, visit)?;
+        let mut page = Page { total, earlier, unreadable, ..Page::default() };
         let mut bytes = 0;
         let mut last = None;
-        for (index, (cursor, location)) in newest.into_iter().rev().enumerate() {
+        for (index, (cursor, location)) in foremost.into_iter().rev().enumerate() {
             if index == size || bytes > LARGEST_PAGE_BYTES {
                 page.next = last;
                 break;
@@ -241,7 +256,8 @@ impl Reader {
                 }
                 while let Some(length) = line::read(&mut source, &mut buffer)? {
                     match line::skim(&buffer) {
-                        Some(Line::Record(mut head)) => {
+                        Some(Line::Record(head)) => {
+                            let mut head = *head;
                             open.remove(&head.id);
                             let has_more = head.state == State::Open;
                             if has_more && !is_live {

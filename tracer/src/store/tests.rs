@@ -213,6 +213,54 @@ fn pages_hold_each_incident_once_while_more_arrive() {
 }
 
 #[test]
+fn pages_by_length_hold_each_incident_once_with_the_longest_first() {
+    let dir = TempDir::new().unwrap();
+    let mut writer = writer(dir.path());
+    for (number, kernel_ns) in (0..).zip([5, 9, 5, 1, 7]) {
+        writer.append(&Incident { kernel_ns, ..numbered(number, Slow, Closed) }).unwrap();
+    }
+    let first = list(dir.path(), "sort=longest&limit=3");
+    // The cursor alone is enough to keep the order.
+    let second = list(dir.path(), &format!("after={}", first.next.unwrap()));
+    assert_eq!((first.earlier, second.earlier, second.next), (0, 3, None));
+    let lengths = first.incidents.iter().chain(&second.incidents).map(|each| each.kernel_ns);
+    assert_eq!(Vec::from_iter(lengths), [9, 7, 5, 5, 1]);
+}
+
+#[test]
+fn an_overview_counts_all_pages_and_each_open_incident_once_as_it_is_now() {
+    let dir = TempDir::new().unwrap();
+    let mut writer = writer(dir.path());
+    let blaming = |culprit: &str, kernel_ns, incident| Incident {
+        culprit: Some(culprit.into()),
+        kernel_ns,
+        ..incident
+    };
+    for incident in [
+        blaming("lockup", 20, numbered(0, Lockup, Closed)),
+        Incident { repeats: 40, ..blaming("long", 90, numbered(1, Slow, Closed)) },
+        blaming("long", 30, numbered(2, Slow, Closed)),
+        blaming("early", 1, numbered(3, Slow, Open)),
+        blaming("short", 10, numbered(4, Slow, Closed)),
+    ] {
+        writer.append(&incident).unwrap();
+    }
+    let open = vec![
+        blaming("open", 5, numbered(3, Slow, Open)),
+        blaming("short", 8, numbered(4, Slow, Open)),
+        blaming("open", 2, numbered(5, Slow, Open)),
+    ];
+    let query = Query { limit: Some(1), ..Query::default() };
+    let overview = Overview::read(&Reader::open(dir.path()).unwrap(), &query, open).unwrap();
+    let groups = overview.groups.iter().map(|each| (&*each.culprit, each.count, each.longest_ns));
+    assert_eq!(
+        Vec::from_iter(groups),
+        [("open", 2, 5), ("lockup", 1, 20), ("long", 42, 90), ("short", 1, 10)]
+    );
+    assert_eq!((overview.open.len(), overview.page.incidents.len()), (2, 1));
+}
+
+#[test]
 fn each_filter_chooses_by_the_latest_record() {
     let dir = TempDir::new().unwrap();
     let mut writer = writer(dir.path());
@@ -226,6 +274,11 @@ fn each_filter_chooses_by_the_latest_record() {
         ("trigger", "kernel_time", "no_ticks"),
         ("name", "mun*", "mun"),
         ("comm", "postgres", "nginx"),
+        ("comm", "+Postgres+", "postgre"),
+        ("comm", "812", "81"),
+        ("comm", "815", "8150"),
+        ("severity", "LOCKUP+", "Slow"),
+        ("name", "+MUNMAP", "mun+map"),
         ("culprit", "xfs_trim", "unmap_vmas"),
         ("cgroup", "/system.slice", "/user.slice"),
         ("since", "2026-12-25T05:00:00.123Z", "2026-12-25T05:00:00.124Z"),

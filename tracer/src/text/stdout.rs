@@ -20,6 +20,19 @@ static NOTE_IF_CLOSED: extern "C" fn() = {
     note
 };
 
+/// The error for a pipe whose reader has ended, as `head` does once it has enough.
+#[derive(Debug, thiserror::Error)]
+#[error("stdout was closed by its reader; keep the pipe open, or write to a file")]
+pub struct ReaderGone;
+
+impl ReaderGone {
+    pub fn is_cause_of(error: &anyhow::Error) -> bool {
+        // An `io::Error` leaves the error that it wraps out of the chain of causes.
+        let wrapped = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
+        error.is::<Self>() || wrapped.is_some_and(|inner| inner.is::<Self>())
+    }
+}
+
 pub fn ensure_open() -> Result<()> {
     ensure!(
         !CLOSED_AT_START.load(Relaxed),
@@ -34,9 +47,7 @@ pub fn write(bytes: impl AsRef<[u8]>) -> Result<()> {
     let mut stdout = io::stdout().lock();
     stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()).map_err(|error| {
         match error.kind() {
-            io::ErrorKind::BrokenPipe => {
-                anyhow!("stdout was closed by its reader; keep the pipe open, or write to a file")
-            }
+            io::ErrorKind::BrokenPipe => ReaderGone.into(),
             _ => anyhow!("cannot write to stdout: {error}"),
         }
     })

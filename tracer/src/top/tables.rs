@@ -7,7 +7,7 @@ use tracer_common::Histogram;
 
 use super::history::Gains;
 use crate::daemon::snapshot::{Counters, Snapshot};
-use crate::incident::{Incident, Severity};
+use crate::incident::{Incident, Severity, text};
 use crate::text::table::{Column, Table};
 use crate::text::units::{readable, seconds};
 
@@ -95,7 +95,7 @@ pub fn incidents(incidents: &[&Incident], now: SystemTime) -> Table {
         [
             incident.state.label().into(),
             if incident.severity == Severity::Lockup { "LOCKUP" } else { "slow" }.into(),
-            readable(incident.judged_ns()),
+            text::length(incident.judged_ns(), incident.state),
             age(now.duration_since(incident.started_at).unwrap_or_default().as_secs()),
             incident.kind.label().into(),
             incident.name.clone(),

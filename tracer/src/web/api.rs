@@ -3,15 +3,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::Result;
 use axum::extract::{self, State};
 use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
-use clap::Args;
 
-use crate::store::{Ambiguous, Query, Reader};
+use super::parameters::Parameters;
+use crate::store::{Ambiguous, Reader};
 use crate::text::untrusted;
 
 pub fn routes(state_dir: Arc<Path>) -> Router {
@@ -22,9 +22,9 @@ pub fn routes(state_dir: Arc<Path>) -> Router {
 }
 
 async fn list(State(dir): State<Arc<Path>>, uri: Uri) -> Response {
-    match parse_query(&uri) {
+    match Parameters::of(&uri).into_strict_query() {
         Ok(query) => read(dir, move |store| Ok(Json(store.list(&query)?).into_response())).await,
-        Err(reason) => failure(StatusCode::BAD_REQUEST, &reason.to_string()),
+        Err(reason) => failure(StatusCode::BAD_REQUEST, &reason),
     }
 }
 
@@ -39,20 +39,6 @@ async fn one(State(dir): State<Arc<Path>>, extract::Path(id): extract::Path<Stri
         })
     })
     .await
-}
-
-/// A misspelt filter is refused, since it would match everything.
-pub fn parse_query(uri: &Uri) -> Result<Query> {
-    let flags = Query::augment_args(clap::Command::default());
-    let known: Vec<_> = flags.get_arguments().filter_map(clap::Arg::get_long).collect();
-    let explain = |error: extract::rejection::QueryRejection| {
-        anyhow!("{}", std::error::Error::source(&error).unwrap_or(&error))
-    };
-    let given = extract::Query::<Vec<(String, String)>>::try_from_uri(uri).map_err(explain)?;
-    if let Some((key, _)) = given.iter().find(|(key, _)| !known.contains(&key.as_str())) {
-        bail!("unknown parameter `{key}`; use {}", known.join(", "));
-    }
-    Ok(extract::Query::try_from_uri(uri).map_err(explain)?.0)
 }
 
 async fn read(
@@ -72,26 +58,4 @@ async fn read(
 fn failure(status: StatusCode, reason: &str) -> Response {
     let reason = untrusted::text(reason.as_bytes());
     (status, Json(serde_json::json!({ "error": reason }))).into_response()
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::seeded(500))]
-
-        #[test]
-        fn a_refused_parameter_is_named(
-            key in "kind|state|since|limit|after|comm|colour",
-            value in "[a-z0-9%+_-]{0,8}",
-        ) {
-            match parse_query(&format!("/?{key}={value}").parse().unwrap()) {
-                Ok(_) => prop_assert_ne!(key, "colour"),
-                Err(reason) => prop_assert!(key != "comm" && reason.to_string().contains(&key), "{}", reason),
-            }
-        }
-    }
 }

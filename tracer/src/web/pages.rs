@@ -1,8 +1,9 @@
-//! The pages `/incidents` and `/incidents/ID`, and their downloads.
+//! The pages `/`, `/incidents` and `/incidents/ID`, and their downloads.
 //!
 //! They have no script, so their policy forbids all; every link is relative, for a reverse proxy.
 
 mod flame;
+mod form;
 mod incident;
 mod list;
 
@@ -17,17 +18,18 @@ use axum::http::{HeaderValue, StatusCode, Uri, header};
 use axum::middleware::map_response;
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
-use serde::Deserialize;
 
+use self::flame::View;
+use self::form::Form;
 use self::incident::IncidentPage;
 use self::list::ListPage;
+use super::parameters::Parameters;
 use crate::daemon::Status;
 use crate::incident::{self as model, Incident};
 use crate::store::export::{Format, Recurrence, Report};
-use crate::store::{Ambiguous, Page, Reader};
+use crate::store::{Ambiguous, Overview, Reader};
 use crate::symbols::source::Sources;
 use crate::text::untrusted;
-use crate::web::parse_query;
 
 const POLICY: &str = "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 const REPORT_EXTENSION: &str = "txt";
@@ -37,20 +39,35 @@ struct Site {
     state_dir: PathBuf,
 }
 
-pub fn routes(status: Arc<Status>, state_dir: PathBuf) -> Router {
+/// The front page and the style sheet, which show no incident.
+pub fn public_routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     let style = ([(header::CONTENT_TYPE, "text/css")], include_str!("../../templates/style.css"));
     Router::new()
-        .route("/incidents", get(list))
+        .route("/", get(async || Html(FrontPage { root: "" }.to_string())))
         .route("/incidents/style.css", get(style))
+        .route_layer(map_response(add_policy))
+}
+
+pub fn routes(status: Arc<Status>, state_dir: PathBuf) -> Router {
+    Router::new()
+        .route("/incidents", get(list))
         .route("/incidents/merged/{format}", get(download_merged))
         .route("/incidents/{id}", get(one))
         .route("/incidents/{id}/{format}", get(download_one))
-        .route_layer(map_response(async |mut response: Response| {
-            let headers = response.headers_mut();
-            headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(POLICY));
-            response
-        }))
+        .route_layer(map_response(add_policy))
         .with_state(Arc::new(Site { status, state_dir }))
+}
+
+async fn add_policy(mut response: Response) -> Response {
+    let policy = HeaderValue::from_static(POLICY);
+    response.headers_mut().insert(header::CONTENT_SECURITY_POLICY, policy);
+    response
+}
+
+#[derive(Template)]
+#[template(path = "front.html")]
+struct FrontPage {
+    root: &'static str,
 }
 
 /// A request that cannot be met, through no fault of the daemon.
@@ -109,20 +126,19 @@ impl Site {
     }
 
     /// The first page has every open incident, however many newer ones there are.
-    fn page(&self, store: &Reader, uri: &Uri) -> Result<Page> {
-        let query = parse_query(uri)
-            .map_err(|reason| Refusal(StatusCode::BAD_REQUEST, reason.to_string()))?;
-        let mut page = store.list(&query)?;
+    fn incidents_on_page(&self, store: &Reader, uri: &Uri) -> Result<Vec<Incident>> {
+        let query = Parameters::of(uri)
+            .into_strict_query()
+            .map_err(|reason| Refusal(StatusCode::BAD_REQUEST, reason))?;
+        let Overview { page, mut open, .. } =
+            Overview::read(store, &query, self.status.open_incidents())?;
+        let mut incidents = page.incidents;
+        incidents.iter_mut().for_each(|incident| self.refresh(incident));
         if query.after.is_none() {
-            // The store may have failed to take one, or have it under an earlier culprit.
-            let mut open = self.status.open_incidents();
-            query.retain(&mut open);
-            open.retain(|each| page.incidents.iter().all(|other| other.id != each.id));
-            page.total = page.total.max((page.incidents.len() + open.len()) as u64);
-            page.incidents.extend(open);
+            open.retain(|each| incidents.iter().all(|other| other.id != each.id));
+            incidents.extend(open);
         }
-        page.incidents.iter_mut().for_each(|incident| self.refresh(incident));
-        Ok(page)
+        Ok(incidents)
     }
 }
 
@@ -132,22 +148,21 @@ fn html(page: &impl Template) -> Result<Response> {
 
 async fn list(State(site): State<Arc<Site>>, uri: Uri) -> Response {
     site.answer(uri, |site, store, uri| {
-        let page = site.page(store, uri)?;
-        html(&ListPage::new(&page, extract::Query::try_from_uri(uri)?.0))
+        let form = Form::new(Parameters::of(uri));
+        let mut overview = Overview::read(store, form.query(), site.status.open_incidents())?;
+        overview.page.incidents.iter_mut().for_each(|incident| site.refresh(incident));
+        let status = if form.has_bad_value() { StatusCode::BAD_REQUEST } else { StatusCode::OK };
+        Ok((status, html(&ListPage::new(overview, form))?).into_response())
     })
     .await
 }
 
 async fn one(State(site): State<Arc<Site>>, Path(id): Path<String>, uri: Uri) -> Response {
-    #[derive(Deserialize)]
-    struct View {
-        zoom: String,
-    }
     site.answer(uri, move |site, store, uri| {
         let incident = site.find(store, &id)?;
-        let zoom = extract::Query::<View>::try_from_uri(uri).map(|view| view.0.zoom);
+        let view = extract::Query::<View>::try_from_uri(uri).map(|view| view.0);
         let recurrence = Recurrence::of(&incident, store)?;
-        html(&IncidentPage::new(&incident, recurrence, &zoom.unwrap_or_default()))
+        html(&IncidentPage::new(&incident, recurrence, view.unwrap_or_default()))
     })
     .await
 }
@@ -174,7 +189,7 @@ async fn download_merged(
     uri: Uri,
 ) -> Response {
     site.answer(uri, move |site, store, uri| {
-        download("merged", &extension, &site.page(store, uri)?.incidents)
+        download("merged", &extension, &site.incidents_on_page(store, uri)?)
     })
     .await
 }
@@ -207,8 +222,9 @@ fn extensions(incidents: &[Incident]) -> impl Iterator<Item = &'static str> + us
     formats.map(Format::extension)
 }
 
-/// `?key=value`, or nothing.
+/// `?key=value` for the values that are not empty, or nothing.
 fn query_string(parameters: &[(&str, &str)]) -> String {
-    let text = serde_urlencoded::to_string(parameters).unwrap_or_default();
+    let given = Vec::from_iter(parameters.iter().filter(|(_, value)| !value.is_empty()));
+    let text = serde_urlencoded::to_string(given).unwrap_or_default();
     if text.is_empty() { text } else { format!("?{text}") }
 }

@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 
@@ -25,7 +25,7 @@ pub struct Routes {
 impl Routes {
     pub fn new(status: Arc<Status>, recent: Arc<Recent>, state_dir: &Path) -> Self {
         let public = Router::new()
-            .route("/", get(Html(include_str!("index.html"))))
+            .merge(pages::public_routes())
             .route("/metrics", get(scrape))
             .route("/-/healthy", get(healthy))
             .route("/-/ready", get(ready))
@@ -63,8 +63,21 @@ async fn closed(_: Request, _: Next) -> (StatusCode, &'static str) {
     )
 }
 
-async fn not_found() -> (StatusCode, &'static str) {
-    (StatusCode::NOT_FOUND, "There is no such route; / lists them.\n")
+async fn not_found(uri: Uri) -> Response {
+    match without_trailing_slashes(&uri) {
+        Some(link) => (StatusCode::TEMPORARY_REDIRECT, [(header::LOCATION, link)]).into_response(),
+        None => (StatusCode::NOT_FOUND, "There is no such route; / lists them.\n").into_response(),
+    }
+}
+
+/// A link to the same address without the slashes at the end of its path, if it has any. The link is
+/// relative, so it holds behind a reverse proxy and cannot lead to another host.
+fn without_trailing_slashes(uri: &Uri) -> Option<String> {
+    let path = uri.path().trim_end_matches('/');
+    let slashes = uri.path().len() - path.len();
+    let (_, last_name) = path.rsplit_once('/').filter(|_| slashes > 0)?;
+    let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+    Some(format!("{}{last_name}{query}", "../".repeat(slashes)))
 }
 
 async fn scrape(State(status): State<Arc<Status>>) -> Response {

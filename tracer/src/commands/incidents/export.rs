@@ -16,7 +16,7 @@ use crate::symbols::source::Sources;
 use crate::text::stdout;
 
 #[derive(Args)]
-#[command(mut_arg("limit", |limit| limit.help("Only the newest incidents, up to 1000 [default: all]")))]
+#[command(mut_arg("limit", |limit| limit.help("Only the first incidents, up to 1000 [default: all]")))]
 pub struct Export {
     /// The incidents to export [default: all that pass the filters]
     #[arg(value_name = "ID", conflicts_with = "Query")]
@@ -46,6 +46,9 @@ impl Export {
         let ids: Vec<_> = self.ids.iter().map(String::as_str).collect();
         let mut selection =
             if ids.is_empty() { store.select(&self.query)? } else { store.select_named(&ids)? };
+        if let Some(reason) = self.query.contradiction() {
+            log::warn!("{reason}");
+        }
         let first = selection.next();
         let first = first.context("no incidents found; `kspan incidents` lists those stored")?;
 
@@ -93,7 +96,12 @@ impl Write for Output {
             Some(path) => Self::write_to_file(&mut self.file, path, bytes)
                 .with_context(|| format!("cannot write to {}", path.display())),
         };
-        written.map(|()| bytes.len()).map_err(|error| io::Error::other(format!("{error:#}")))
+        written.map(|()| bytes.len()).map_err(|error| {
+            match error.downcast::<stdout::ReaderGone>() {
+                Ok(gone) => io::Error::other(gone),
+                Err(error) => io::Error::other(format!("{error:#}")),
+            }
+        })
     }
 
     fn flush(&mut self) -> io::Result<()> {

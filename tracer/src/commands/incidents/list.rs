@@ -8,10 +8,10 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::daemon::sinks::output;
-use crate::incident::{Format, Incident};
+use crate::incident::{Format, Incident, text};
 use crate::store::{Page, Query, Reader};
+use crate::text::stdout;
 use crate::text::table::{Column, Table};
-use crate::text::{stdout, units};
 
 const COLUMNS: [Column; 9] = [
     Column::text("ID"),
@@ -25,20 +25,23 @@ const COLUMNS: [Column; 9] = [
     Column::text("CULPRIT"),
 ];
 
-#[derive(Args, Default)]
+#[derive(Args, Default, PartialEq)]
 pub struct List {
     #[command(flatten)]
     query: Query,
-    /// How to write incidents
-    #[arg(long, default_value = "text")]
-    format: Format,
+    /// How to write incidents [default: text]
+    #[arg(long)]
+    format: Option<Format>,
 }
 
 impl List {
     pub fn run(self, state_dir: &Path) -> Result<ExitCode> {
-        let Page { incidents, total, next, unreadable } =
+        let Page { incidents, total, next, unreadable, .. } =
             Reader::open(state_dir)?.list(&self.query)?;
-        match self.format {
+        if let Some(reason) = self.query.contradiction() {
+            log::warn!("{reason}");
+        }
+        match self.format.unwrap_or_default() {
             Format::Text if incidents.is_empty() => log::info!("no incidents found"),
             Format::Text => stdout::write(table(&incidents))?,
             Format::Json => {
@@ -70,7 +73,7 @@ fn row(incident: &Incident) -> [String; COLUMNS.len()] {
         humantime::format_rfc3339_seconds(incident.started_at.max(UNIX_EPOCH)).to_string(),
         incident.severity.label().into(),
         incident.state.label().into(),
-        units::readable(incident.judged_ns()),
+        text::length(incident.judged_ns(), incident.state),
         incident.kind.label().into(),
         incident.name.clone(),
         format!("{}[{}]", incident.task.process, incident.task.pid),

@@ -1,6 +1,9 @@
-//! The layout of a flame graph. Zooming is a link to the same page, so a view can be shared.
+//! The layout of a flame graph. Zooming and searching lead to the same page with other
+//! parameters, so they need no script, and a view can be shared.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+
+use serde::Deserialize;
 
 use crate::incident::Incident;
 
@@ -12,6 +15,33 @@ const NARROWEST_LABEL_PERCENT: f64 = 3.5;
 /// More than the sampler records.
 const DEEPEST: usize = 256;
 const ROOT: &str = "all samples";
+
+/// What the reader has asked to see.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct View {
+    /// A cell's key. Any other text shows the whole.
+    pub zoom: String,
+    /// A part of the names to mark, in any letter case.
+    pub search: String,
+}
+
+impl View {
+    pub fn is_search(&self) -> bool {
+        !self.search.trim().is_empty()
+    }
+
+    fn finds(&self, function: &str) -> bool {
+        self.is_search() && function.to_lowercase().contains(&self.search.trim().to_lowercase())
+    }
+
+    /// How many samples have a frame that the search finds, even one that is too narrow to draw.
+    pub fn samples_found(&self, incident: &Incident) -> u64 {
+        let stacks = incident.stacks.iter();
+        let found = stacks.filter(|stack| stack.frames.iter().any(|frame| self.finds(frame)));
+        found.map(|stack| stack.samples).sum()
+    }
+}
 
 /// A stack from its root, and its samples.
 type Line<'a> = (Vec<&'a str>, u64);
@@ -52,10 +82,9 @@ struct Node<'a> {
 }
 
 impl<'a> Flame<'a> {
-    /// `zoom` is a cell's key. Any other text shows the whole.
-    pub fn new(incident: &'a Incident, zoom: &str) -> Self {
+    pub fn new(incident: &'a Incident, view: &View) -> Self {
         let nodes = nodes(incident);
-        let zoom = u64::from_str_radix(zoom, 16).ok();
+        let zoom = u64::from_str_radix(&view.zoom, 16).ok();
         let Some(focus) = nodes.iter().find(|node| Some(node.key) == zoom).or(nodes.first()) else {
             return Self { cells: Vec::new(), zoomed: None, rows: 0 };
         };
@@ -65,6 +94,7 @@ impl<'a> Flame<'a> {
             let end = (node.start + node.samples).min(focus.start + focus.samples);
             let width_percent = percent(end.saturating_sub(start), focus.samples);
             let class = match node.function {
+                function if node.depth > 0 && view.finds(function) => "found",
                 _ if node.depth < focus.depth || node.depth == 0 => "above",
                 function if Some(function) == incident.culprit.as_deref() => "culprit",
                 function if function.ends_with(']') => "module",
@@ -145,11 +175,12 @@ mod tests {
     #[test]
     fn a_frame_is_as_wide_as_its_samples_until_it_is_zoomed() {
         let incident = Incident::example();
-        let whole = Flame::new(&incident, "no key");
+        let whole = Flame::new(&incident, &View { zoom: "no key".into(), ..View::default() });
         assert_eq!(extent(&whole, "free_pages_and_swap_cache"), Some((0.0, 31.25)));
         assert_eq!(extent(&whole, "zap_pte_range"), Some((31.25, 68.75)));
 
-        let zoomed = Flame::new(&incident, &whole.cells.last().unwrap().key);
+        let zoom = whole.cells.last().unwrap().key.clone();
+        let zoomed = Flame::new(&incident, &View { zoom, ..View::default() });
         assert_eq!(zoomed.zoomed, Some("zap_pte_range"));
         assert_eq!(extent(&zoomed, "zap_pte_range"), Some((0.0, 100.0)));
         assert_eq!(extent(&zoomed, "unmap_vmas"), Some((0.0, 100.0)));

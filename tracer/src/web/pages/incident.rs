@@ -3,7 +3,7 @@
 use askama::Template;
 use tracer_common::Kind;
 
-use super::flame::{Flame, ROW_PIXELS};
+use super::flame::{Flame, ROW_PIXELS, View};
 use super::{REPORT_EXTENSION, extensions, query_string};
 use crate::incident::{Incident, State, Trigger, text};
 use crate::store::export::Recurrence;
@@ -16,6 +16,7 @@ pub struct IncidentPage<'a> {
     incident: &'a Incident,
     recurrence: Recurrence,
     flame: Flame<'a>,
+    view: View,
 }
 
 /// A piece of the bar of wall time.
@@ -40,8 +41,8 @@ impl Part {
 }
 
 impl<'a> IncidentPage<'a> {
-    pub fn new(incident: &'a Incident, recurrence: Recurrence, zoom: &str) -> Self {
-        Self { root: "../", incident, recurrence, flame: Flame::new(incident, zoom) }
+    pub fn new(incident: &'a Incident, recurrence: Recurrence, view: View) -> Self {
+        Self { root: "../", incident, recurrence, flame: Flame::new(incident, &view), view }
     }
 
     fn facts(&self) -> Vec<(&'static str, String)> {
@@ -96,6 +97,22 @@ impl<'a> IncidentPage<'a> {
             Some(Part { name, time: readable(ns), left_percent, width_percent })
         };
         parts.into_iter().scan(0.0, place).collect()
+    }
+
+    /// The query string of another zoom with the same search.
+    fn zoom_link(&self, key: &str) -> String {
+        query_string(&[("zoom", key), ("search", self.view.search.trim())])
+    }
+
+    fn search_result(&self) -> String {
+        let all = self.incident.samples();
+        match self.view.samples_found(self.incident) {
+            0 => "No function has that in its name.".to_owned(),
+            found => {
+                let percent = found as f64 / all as f64 * 100.0;
+                format!("Found in {found} of {all} samples ({percent:.0}%).")
+            }
+        }
     }
 
     fn alike_link(&self) -> String {

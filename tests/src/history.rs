@@ -1,0 +1,25 @@
+//! Stores with a history that is known exactly, and that would take hours to provoke.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+/// The record of a closed, slow `munmap` in postgres, with `changes` laid over its fields.
+pub fn example_record(changes: Value) -> Value {
+    let example = include_str!("../../tracer/src/incident/example.json");
+    let mut record: Value = serde_json::from_str(example).unwrap();
+    record.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    record
+}
+
+/// Makes a store in the format that the manual gives, and returns its size in bytes.
+pub fn write_store(dir: &Path, records: impl IntoIterator<Item = Value>) -> usize {
+    let mut segment = "kspan-store 1\n".to_owned();
+    for record in records {
+        let json = record.to_string();
+        segment += &format!("{:08x} {json}\n", crc32fast::hash(json.as_bytes()));
+    }
+    std::fs::create_dir_all(dir).unwrap();
+    std::fs::write(dir.join("slow-00000001.log"), &segment).unwrap();
+    segment.len()
+}

@@ -1,0 +1,93 @@
+//! A page of incidents, together with figures for every incident that matches on any page.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::time::SystemTime;
+
+use anyhow::Result;
+
+use super::line::Head;
+use super::{Page, Query, Reader};
+use crate::incident::{Incident, Severity, State};
+use crate::text::untrusted;
+
+pub struct Overview {
+    pub page: Page,
+    /// The incidents that are still running, with the worst first.
+    pub open: Vec<Incident>,
+    /// Those with an open incident come first, then those with a lockup, and then the longest.
+    pub groups: Vec<CulpritGroup>,
+}
+
+/// All the matching incidents that have one culprit.
+pub struct CulpritGroup {
+    pub culprit: String,
+    /// Folded repeats are included.
+    pub count: u64,
+    pub lockups: u64,
+    pub open: u64,
+    pub longest_ns: u64,
+    pub longest_id: String,
+    pub longest_state: State,
+    pub last_started_at: SystemTime,
+}
+
+#[derive(Default)]
+struct Groups(HashMap<String, CulpritGroup>);
+
+impl Groups {
+    fn add(&mut self, head: &Head) {
+        let culprit = untrusted::text(head.culprit_label().as_bytes());
+        let group = self.0.entry(culprit).or_insert_with_key(|culprit| CulpritGroup {
+            culprit: culprit.clone(),
+            count: 0,
+            lockups: 0,
+            open: 0,
+            longest_ns: 0,
+            longest_id: String::new(),
+            longest_state: head.state,
+            last_started_at: head.started_at,
+        });
+        group.count = group.count.saturating_add(head.repeats).saturating_add(1);
+        group.lockups += u64::from(head.severity == Severity::Lockup);
+        group.open += u64::from(head.state == State::Open);
+        group.last_started_at = group.last_started_at.max(head.started_at);
+        if head.judged_ns() >= group.longest_ns {
+            group.longest_ns = head.judged_ns();
+            group.longest_id = untrusted::text(head.id.as_bytes());
+            group.longest_state = head.state;
+        }
+    }
+
+    fn most_urgent_first(self) -> Vec<CulpritGroup> {
+        let mut groups = Vec::from_iter(self.0.into_values());
+        groups.sort_by_cached_key(|group| {
+            (Reverse((group.open > 0, group.lockups > 0, group.longest_ns)), group.culprit.clone())
+        });
+        groups
+    }
+}
+
+impl Overview {
+    /// `open` has the open incidents as the daemon sees them now. The store has each as it was at its
+    /// last record, or may have failed to take it.
+    pub fn read(store: &Reader, query: &Query, mut open: Vec<Incident>) -> Result<Self> {
+        query.retain(&mut open);
+        let mut open: HashMap<_, _> =
+            open.into_iter().map(|each| (each.id.clone(), each)).collect();
+        let mut groups = Groups::default();
+        let page = store.list_and_visit(query, |head| {
+            if head.state != State::Open {
+                // It may have ended since the daemon last listed its open incidents.
+                open.remove(&head.id);
+            }
+            if !open.contains_key(&head.id) {
+                groups.add(head);
+            }
+        })?;
+        let mut open = Vec::from_iter(open.into_values());
+        open.sort_by_key(|incident| Reverse((incident.severity, incident.judged_ns())));
+        open.iter().for_each(|incident| groups.add(&incident.into()));
+        Ok(Self { page, open, groups: groups.most_urgent_first() })
+    }
+}
