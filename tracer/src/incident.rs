@@ -1,6 +1,7 @@
 //! Incidents: spans past a limit. This is the public JSON, and how it reads as text.
 
 mod call_tree;
+pub mod cgroup;
 pub mod text;
 mod waiting;
 

@@ -1,6 +1,5 @@
 //! Scheduler usage by process name and by cgroup, under a bounded set of labels.
 
-mod label;
 mod ranking;
 
 use tracer_common::{Context, Stats, Usage};
@@ -8,6 +7,7 @@ use tracer_common::{Context, Stats, Usage};
 use self::ranking::Ranking;
 use super::Families;
 use crate::bpf::Features;
+use crate::incident::cgroup;
 use crate::text::instance;
 use crate::text::units::seconds;
 
@@ -45,7 +45,7 @@ impl UsageMetrics {
         }
         if let Some(ranking) = &mut self.cgroups {
             let labelled =
-                cgroups.into_iter().map(|(path, gain)| (path.as_deref().map(label::cgroup), gain));
+                cgroups.into_iter().map(|(path, gain)| (path.as_deref().map(cgroup::label), gain));
             ranking.add(now_ns, labelled, stats.other_cgroups);
         }
     }

@@ -1,7 +1,7 @@
 //! Labels for cgroups that stay the same across instances and hosts.
 
 /// The container, pod or systemd unit that a cgroup belongs to, or else its path.
-pub fn cgroup(path: &str) -> String {
+pub fn label(path: &str) -> String {
     let names: Vec<_> = path.split('/').filter(|name| !name.is_empty()).collect();
     let unit = names.iter().find(|name| name.ends_with(".service") || name.ends_with(".scope"));
     let label = None
@@ -44,8 +44,6 @@ fn folded_unit(unit: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-
     #[test]
     fn cgroups_go_by_their_unit_container_or_pod() {
         let id = "0123456789abcdef".repeat(4);
@@ -75,7 +73,7 @@ mod tests {
             ("/batch/job".to_owned(), "/batch/job"),
             ("/".to_owned(), "/"),
         ] {
-            assert_eq!(cgroup(&path), label);
+            assert_eq!(super::label(&path), label);
         }
     }
 }
