@@ -15,7 +15,7 @@ use crate::bpf::{Features, Mode};
 use crate::incident::Format;
 use crate::kernel;
 use crate::policy::value::{self, Interval};
-use crate::policy::{DEFAULT_RULES, Filter, Limits, Policy, Watch, watch};
+use crate::policy::{DEFAULT_RULES, Filter, Limits, OwnerFilter, Patterns, Policy, Watch, watch};
 use crate::store::{DEFAULT_STATE_DIR, Storage};
 use crate::web::{ListenAddress, Web};
 
@@ -67,6 +67,18 @@ pub struct WatchFlags {
     /// Report only this cgroup or glob, and the cgroups below it; may be repeated
     #[arg(long, value_name = "PATH")]
     pub cgroup: Vec<String>,
+    /// Report only this systemd unit or glob; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub unit: Vec<String>,
+    /// Report only this Kubernetes namespace or glob; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub namespace: Vec<String>,
+    /// Report only this Kubernetes pod or glob; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub pod: Vec<String>,
+    /// Report only containers with this name, id or glob; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub container: Vec<String>,
     /// Report each call of a kernel function that uses more CPU time than LIMIT; may be repeated
     #[arg(long, value_name = "FUNCTION=LIMIT")]
     pub watch: Vec<Watch>,
@@ -177,7 +189,13 @@ impl Config {
         let filter = Filter::new(
             first_given(flags.pid, file.pid),
             first_given(flags.comm, file.comm),
-            &first_given(flags.cgroup, file.cgroup),
+            OwnerFilter {
+                cgroup: Patterns::cgroups(&first_given(flags.cgroup, file.cgroup)),
+                unit: Patterns::new(first_given(flags.unit, file.unit)),
+                namespace: Patterns::new(first_given(flags.namespace, file.namespace)),
+                pod: Patterns::new(first_given(flags.pod, file.pod)),
+                container: Patterns::new(first_given(flags.container, file.container)),
+            },
         );
         let watches = first_given(flags.watch, file.watch);
         watch::validate(&watches)?;
@@ -266,6 +284,42 @@ mod tests {
         let flags = WatchFlags { max_kernel_time: "5ms".parse().ok(), ..WatchFlags::default() };
         let limits = Config::merge(flags, DaemonFlags::default(), file).unwrap().policy.limits;
         assert_eq!((limits.max_kernel_ns, limits.lockup_ns), (5_000_000, 7_000_000_000));
+    }
+
+    #[test]
+    fn the_filter_and_a_rule_take_the_same_names_of_an_owner() {
+        use crate::incident::{Owner, Task};
+
+        let id = "0123456789abcdef".repeat(4);
+        let owner = Owner {
+            unit: Some("db.service".into()),
+            namespace: Some("shop".into()),
+            pod: Some("db-0".into()),
+            container: Some("postgres".into()),
+        };
+        let cgroup = Some(format!("/kubepods/pod3f2a9c1e-0a1b-4c5d-8e9f-001122334455/{id}"));
+        let task = Task { cgroup, owner, ..Task::default() };
+        let kind = tracer_common::Kind::Syscall;
+        let subject =
+            crate::policy::Subject { kind, name: "read", task: &task, culprits: &[], stack: &[] };
+        for (key, fitting, other) in [
+            ("unit", "db.service", "db.scope"),
+            ("unit", "db", "d"),
+            ("namespace", "shop", "db-0"),
+            ("pod", "db-*", "shop"),
+            ("container", "postgres", "db-0"),
+            ("container", "0123456789ab", "0123456789"),
+            ("container", &id, "3f2a9c1e"),
+            ("cgroup", "pod:shop/db-0", "db-0"),
+            ("cgroup", "pod:3f2a9c1e", "pod:3f2a9c1f"),
+        ] {
+            for (value, expected) in [(fitting, true), (other, false)] {
+                let line = format!("{key} = '{value}'");
+                let policy = Config::from_toml(&format!("{line}\n[[rule]]\n{line}")).policy;
+                assert_eq!(policy.filter.allows(&task), expected, "{line}");
+                assert_eq!(policy.rules[0].matches(&subject), expected, "{line}");
+            }
+        }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The running watchdog: a line of threads from the ring buffer to the sinks.
 //!
 //! ```text
-//! reader -> assembly -> publisher -> each sink        upkeep
+//! reader -> assembly -> publisher -> each sink        upkeep        pods
 //!           |     |
 //!      symbols   scanner
 //! ```
@@ -16,6 +16,7 @@ pub mod health;
 mod memory;
 pub mod metrics;
 mod naming;
+mod pods;
 mod publisher;
 mod queue;
 mod reader;
@@ -189,6 +190,11 @@ impl Watchdog {
         let access = health::Access::probe(hidden_symbols, !fault_entries.is_empty());
         let status = Arc::new(Status::new(&probes, policy, features, preemption));
 
+        let shared = Arc::downgrade(&status);
+        // Nothing waits for this thread at the end, since a listing may be stuck.
+        Threads::new()
+            .spawn("pods", &[Capability::CAP_DAC_READ_SEARCH], move || pods::run(&shared))?;
+
         let pipeline = Threads::new();
         let stop_movers = start_movers(probes.take_alarms()?, &status)?;
         let (stopped, stop_reader) = pipe()?;
@@ -251,7 +257,7 @@ impl Watchdog {
 
     /// Logs whatever is degraded.
     pub fn warn_of_blind_spots(&self) {
-        for finding in self.status.findings.lock().clone().iter().filter(|each| each.degraded) {
+        for finding in self.status.findings().iter().filter(|each| each.degraded) {
             log::warn!("{}: {}", finding.subject, finding.detail);
         }
     }

@@ -2,6 +2,7 @@
 
 mod call_tree;
 pub mod cgroup;
+mod owner;
 pub mod text;
 mod waiting;
 
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tracer_common::Kind;
 
 pub use self::call_tree::CallTree;
+pub use self::owner::Owner;
 pub use self::waiting::{
     HolderState, MAX_LISTED_VICTIMS, Thread, Victim, Victims, WaitReason, WaitsFor,
 };
@@ -172,6 +174,11 @@ pub struct Task {
     pub process: String,
     /// The path in the cgroup v2 hierarchy, if it could be read.
     pub cgroup: Option<String>,
+    #[serde(flatten)]
+    pub owner: Owner,
+    /// The path of the program. It is looked up after the verdict, so nothing can be judged by it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exe: Option<String>,
 }
 
 impl Task {
@@ -279,6 +286,10 @@ pub struct Incident {
     pub user_stack: Vec<String>,
     pub kernel_release: String,
     pub preempt_model: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot_id: Option<String>,
 }
 
 impl Incident {

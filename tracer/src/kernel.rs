@@ -12,6 +12,7 @@ pub mod locks;
 pub mod machine;
 pub mod names;
 pub mod perf;
+pub mod pods;
 pub mod preemption;
 pub mod privileges;
 pub mod tracefs;
@@ -48,6 +49,11 @@ pub fn release() -> String {
 /// The machine's name, as `uname -n` prints it.
 pub fn host_name() -> String {
     crate::text::untrusted::text(rustix::system::uname().nodename().to_bytes())
+}
+
+/// The kernel's random id for this boot, without hyphens, as the journal writes it.
+pub fn boot_id() -> Option<String> {
+    sysctl::<String>("random/boot_id").map(|id| id.replace('-', ""))
 }
 
 /// A value under `/proc/sys/kernel`.

@@ -8,7 +8,7 @@ pub mod value;
 pub mod watch;
 
 pub use self::doubts::doubts;
-pub use self::filter::Filter;
+pub use self::filter::{Filter, OwnerFilter};
 pub use self::pattern::Patterns;
 pub use self::rules::{DEFAULT_RULES, Effect, Rule, Subject};
 use self::value::Interval;

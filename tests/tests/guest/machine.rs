@@ -132,6 +132,30 @@ fn with_cgroup_v1_alone_a_cgroup_filter_and_label_work() {
 }
 
 #[test]
+fn with_cgroup_v1_or_v2_a_stall_in_a_pod_goes_by_its_names() {
+    const UID: &str = "3f2a9c1e-0a1b-4c5d-8e9f-001122334455";
+    let id = "0123456789abcdef".repeat(4);
+    let v1 = "umount /sys/fs/cgroup; mount -t cgroup -o pids pids /sys/fs/cgroup";
+    for hierarchy in ["true", v1] {
+        let cgroup = format!("/sys/fs/cgroup/kubepods/pod{UID}/{id}");
+        let mounts = format!(
+            "{hierarchy}; mount -t tmpfs none /var/log
+            mkdir -p {cgroup} /var/log/pods/shop_db-0_{UID} /var/log/containers
+            touch /var/log/containers/db-0_shop_main-{id}.log"
+        );
+        let arguments = "run --format=json --web.listen-address=127.0.0.1:0 --state-dir=/run/pod \
+                         --namespace=shop --cgroup-metrics";
+        let mut kspan = Daemon::start(&mut kspan_after(&mounts, arguments));
+        let procs = format!("/proc/{}/root{cgroup}/cgroup.procs", kspan.process.0.id());
+        succeed(&mut shell(&format!(r#"echo $$ >{procs}; exec "$KSPAN_WORKLOAD" urandom 500"#)));
+        let record = kspan.await_record(&[("name", "readv"), ("state", "closed")]);
+        record.assert_is(&[("namespace", "shop"), ("pod", "db-0"), ("container", "main")]);
+        wait_for("the pod's label", || kspan.metrics().0.contains("pod:shop/db-0").then_some(()));
+        kspan.stop();
+    }
+}
+
+#[test]
 fn perf_throttling_an_idle_cpu_is_no_gap() {
     const RATE: &str = "/proc/sys/kernel/perf_event_max_sample_rate";
     let usual_rate = std::fs::read_to_string(RATE).unwrap();

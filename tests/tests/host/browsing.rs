@@ -33,6 +33,8 @@ fn record(number: u64) -> Value {
             record["kernel_ns"] = 1_750_000_000.into();
             record["process"] = "nginx".into();
             record["pid"] = 4242.into();
+            record["namespace"] = "shop".into();
+            record["pod"] = "web-0".into();
         }
         _ => {}
     }
@@ -67,7 +69,7 @@ impl Site {
 
     /// The ids of the rows that are drawn.
     fn ids(&self) -> Vec<String> {
-        let ids = self.browser.each("#stored td a", "e.href.split('/').pop()");
+        let ids = self.browser.each("#stored td.started a", "e.href.split('/').pop()");
         serde_json::from_value(ids.into()).unwrap()
     }
 }
@@ -160,6 +162,17 @@ fn filters_forgive_how_they_are_typed_and_a_bad_one_spoils_no_other() {
 
     site.open("/incidents?since=2026-12-26&until=2026-12-24");
     assert!(site.text(".fault").contains("swap them"));
+}
+
+#[test]
+fn an_owner_in_the_list_leads_to_its_incidents_and_their_pages_name_it() {
+    let site = Site::new();
+    let browser = site.open("/incidents?culprit=culprit_2&sort=longest");
+    assert_eq!(browser.texts(".owner")[..2], ["pod:shop/web-0", "postgresql.service"]);
+    browser.follow(".owner");
+    assert_eq!(site.ids(), ["id-002"]);
+    browser.follow("td a");
+    assert!(browser.texts(".facts dl").contains(&"podweb-0".into()));
 }
 
 #[test]

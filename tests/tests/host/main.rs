@@ -11,6 +11,7 @@ mod health;
 mod http;
 mod metrics;
 mod on_demand;
+mod owners;
 mod pages;
 mod prometheus;
 mod record;

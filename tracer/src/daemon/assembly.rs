@@ -70,6 +70,8 @@ impl Assembly {
                 exits_hooked_ns: None,
                 kernel_release: kernel::release().into(),
                 preempt_model: "".into(),
+                name: kernel::host_name(),
+                boot_id: kernel::boot_id(),
             },
         }
     }
@@ -175,6 +177,8 @@ impl Assembly {
     fn tick(&mut self, has_backlog: bool) {
         self.status.heartbeats.beat(Thread::Assembler);
         self.refresh_host();
+        // A machine often gets its name only after its services have started.
+        self.host.name = kernel::host_name();
         self.count_blind_time();
         let waits = self.assembler.lock_waits();
         self.scanning.follow_sleepers(&self.status.shared, waits, self.assembler.least_block_ns());

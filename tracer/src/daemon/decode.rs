@@ -51,12 +51,15 @@ pub fn name(
 
 pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> Observation {
     let span = &record.span;
+    let cgroup = names::cgroup(&record.cgroup);
     let task = Task {
         pid: record.pid,
         tid: record.tid,
         comm: names::comm(record.comm),
         process: names::comm(record.process),
-        cgroup: names::cgroup(&record.cgroup),
+        owner: cgroup.as_deref().map(|path| status.pod_names().owner(path)).unwrap_or_default(),
+        cgroup,
+        exe: None,
     };
     let mut stack =
         symbols.stack(record.kernel_stack.get(..record.kernel_depth.into()).unwrap_or_default());

@@ -22,11 +22,11 @@ pub struct Finding {
 }
 
 impl Finding {
-    fn ok(subject: &str, detail: impl Into<String>) -> Self {
+    pub(super) fn ok(subject: &str, detail: impl Into<String>) -> Self {
         Self { subject: subject.into(), degraded: false, detail: detail.into() }
     }
 
-    fn degraded(subject: &str, detail: impl Into<String>) -> Self {
+    pub(super) fn degraded(subject: &str, detail: impl Into<String>) -> Self {
         Self { degraded: true, ..Self::ok(subject, detail) }
     }
 

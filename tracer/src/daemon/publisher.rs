@@ -1,4 +1,4 @@
-//! Adds user stacks, and hands each record to every sink.
+//! Adds user stacks and the paths of programs, and hands each record to every sink.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,16 +19,11 @@ const USER_STACK_WAIT: Duration = Duration::from_millis(300);
 /// A bound for when closing records are lost.
 const MAX_USER_STACKS: usize = 2048;
 
-enum UserStack {
-    Pending(Receiver<Vec<String>>),
-    Known(Vec<String>),
-}
-
 /// The user stacks of open incidents, looked up while their processes are still there.
 #[derive(Default)]
 struct UserStacks {
     resolver: user::Resolver,
-    by_id: HashMap<String, UserStack>,
+    by_id: HashMap<String, user::Lookup>,
 }
 
 impl UserStacks {
@@ -40,24 +35,16 @@ impl UserStacks {
         if user_addresses.is_empty() {
             return incident;
         }
-        let mut stack = self.by_id.remove(&incident.id);
-        if stack.is_none() {
-            stack = self.resolver.start(incident.task.pid, user_addresses).map(UserStack::Pending);
-        }
-        if let Some(UserStack::Pending(pending)) = &stack
-            && let Ok(frames) = pending.recv_timeout(wait)
-        {
-            stack = Some(UserStack::Known(frames));
-        }
-        incident.user_stack = match &stack {
-            Some(UserStack::Known(frames)) => frames.clone(),
-            _ => vec![UNRESOLVED.into()],
-        };
-        if let Some(stack) = stack.filter(|_| incident.state == State::Open) {
+        let earlier = self.by_id.remove(&incident.id);
+        let lookup = earlier.or_else(|| self.resolver.start(incident.task.pid, user_addresses));
+        let found = lookup.as_ref().map(|lookup| lookup.wait(wait)).unwrap_or_default();
+        incident.user_stack = found.frames.unwrap_or_else(|| vec![UNRESOLVED.into()]);
+        incident.task.exe = found.exe;
+        if let Some(lookup) = lookup.filter(|_| incident.state == State::Open) {
             if self.by_id.len() >= MAX_USER_STACKS {
                 self.by_id.clear();
             }
-            self.by_id.insert(incident.id.clone(), stack);
+            self.by_id.insert(incident.id.clone(), lookup);
         }
         incident
     }

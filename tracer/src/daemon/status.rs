@@ -13,6 +13,7 @@ use crate::daemon::health::{Dropped, Drops, Finding, Heartbeats, Thread};
 use crate::daemon::metrics::{Blocking, CulpritTime, IncidentMetrics, Longest, UsageMetrics};
 use crate::incident::{Incident, Severity};
 use crate::kernel::cpus;
+use crate::kernel::pods::PodNames;
 use crate::kernel::preemption::Preemption;
 use crate::policy::Policy;
 
@@ -40,6 +41,9 @@ pub struct Status {
     pub(super) last_reload_failed: AtomicBool,
     pub(super) preemption: Mutex<Preemption>,
     pub(super) findings: Mutex<Vec<Finding>>,
+    pub(super) pod_names: Mutex<Arc<PodNames>>,
+    /// How the reading of those names stands, on a machine that has pods or needs them.
+    pub(super) pod_finding: Mutex<Option<Finding>>,
     pub(super) hooks: Mutex<BTreeMap<&'static str, bool>>,
     pub(super) drops: Drops,
     /// The open incidents, as of a moment ago and without user stacks.
@@ -76,6 +80,8 @@ impl Status {
             last_reload_failed: AtomicBool::new(false),
             preemption: Mutex::new(preemption),
             findings: Mutex::default(),
+            pod_names: Mutex::default(),
+            pod_finding: Mutex::default(),
             hooks: Mutex::new(unattached.collect()),
             drops: Drops::default(),
             open: Mutex::default(),
@@ -111,7 +117,13 @@ impl Status {
     }
 
     pub fn findings(&self) -> Vec<Finding> {
-        self.findings.lock().clone()
+        let mut findings = self.findings.lock().clone();
+        findings.extend(self.pod_finding.lock().clone());
+        findings
+    }
+
+    pub(super) fn pod_names(&self) -> Arc<PodNames> {
+        self.pod_names.lock().clone()
     }
 
     pub fn open_incidents(&self) -> Vec<Incident> {
@@ -148,7 +160,7 @@ impl Status {
 
     /// Whatever does not work, stuck threads included.
     pub fn degraded(&self) -> Vec<Finding> {
-        let mut findings = self.findings.lock().clone();
+        let mut findings = self.findings();
         findings.retain(|finding| finding.degraded);
         findings.extend(self.heartbeats.stuck().map(Finding::of_stuck));
         findings

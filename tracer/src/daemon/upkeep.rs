@@ -159,7 +159,10 @@ impl Upkeep {
         // The lock comes first, so that no reader falls between the taking and the adding.
         status.longest.lock().update(now_ns, status.shared.take_longest_ns());
         let comms = self.tables.drain_comms();
-        let cgroups = self.tables.drain_cgroups();
+        let pod_names = status.pod_names();
+        let label = |path: String| pod_names.owner(&path).label(&path);
+        let cgroups = self.tables.drain_cgroups().into_iter();
+        let cgroups = cgroups.map(|(path, gain)| (path.map(label), gain)).collect();
         let stats = status.shared.stats();
         status.usage.lock().add(now_ns, comms, cgroups, &stats);
     }

@@ -55,6 +55,8 @@ pub struct Host {
     pub exits_hooked_ns: Option<u64>,
     pub kernel_release: Arc<str>,
     pub preempt_model: Arc<str>,
+    pub name: String,
+    pub boot_id: Option<String>,
 }
 
 impl Host {

@@ -31,6 +31,8 @@ enum Likeness {
         name: String,
         culprit: Option<String>,
         process: Option<String>,
+        /// Many pods run programs of one name, and none must be blamed for another's incidents.
+        owner: Option<String>,
     },
     /// The victims of one cause are one story, whatever each of them was doing.
     VictimOf { cpu: Option<u32>, tid: Option<u32> },
@@ -66,6 +68,7 @@ impl Likeness {
             name: incident.name.clone(),
             culprit: incident.culprit.clone(),
             process: process_of(incident),
+            owner: incident.owner_label(),
         }
     }
 }
@@ -89,6 +92,7 @@ impl Group {
         self.culprits.extend(incident.culprit_labels().take(room).map(str::to_owned));
         let longest = self.longest.get_or_insert_with(|| incident.clone());
         self.is_mixed |= process_of(longest) != process_of(incident);
+        self.is_mixed |= longest.owner_label() != incident.owner_label();
         if incident.judged_ns() > longest.judged_ns() {
             longest.clone_from(incident);
         }
@@ -282,6 +286,23 @@ mod tests {
             summaries.iter().partition(|summary| summary.task.is_various());
         assert_eq!((various.len(), named.len()), (1, MAX_GROUPS));
         assert!(named.iter().all(|summary| summary.repeats < 5));
+    }
+
+    #[test]
+    fn programs_of_one_name_in_two_units_are_counted_apart() {
+        let mut limiter = RepeatLimiter::default();
+        for number in 0..25 {
+            let mut incident = numbered(number, State::Closed);
+            incident.task.cgroup =
+                Some(if number < 5 { "/a.service" } else { "/b.service" }.into());
+            limiter.admit(&incident, 0);
+        }
+        let summaries = limiter.flush(u64::MAX).into_iter();
+        let counts = summaries.map(|each| (each.owner_label().unwrap(), 1 + each.repeats));
+        assert_eq!(
+            BTreeSet::from_iter(counts),
+            [("a.service".into(), 2), ("b.service".into(), 17)].into()
+        );
     }
 
     #[test]

@@ -158,6 +158,11 @@ fn id_line(incident: &Incident) -> String {
     }
 }
 
+fn where_line(incident: &Incident) -> Option<String> {
+    let fields = incident.whereabouts().into_iter().map(|(name, value)| format!("{name} {value}"));
+    Some(fields.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+}
+
 pub fn report(incident: &Incident) -> String {
     let user_stack = Some(incident.user_stack.join(" < ")).filter(|text| !text.is_empty());
     let sections = [
@@ -169,6 +174,7 @@ pub fn report(incident: &Incident) -> String {
         ("user", Vec::from_iter(user_stack)),
         ("rule", Vec::from_iter(incident.rule.clone())),
         ("next", next_lines(incident)),
+        ("where", Vec::from_iter(where_line(incident))),
         ("id", vec![id_line(incident)]),
     ];
     let mut report = headline(incident) + "\n";

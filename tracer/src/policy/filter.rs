@@ -1,4 +1,4 @@
-//! `--pid`, `--comm` and `--cgroup`: whose incidents to report.
+//! `--pid`, `--comm`, `--cgroup` and the names of an owner: whose incidents to report.
 
 use super::Patterns;
 use crate::incident::Task;
@@ -8,27 +8,56 @@ use crate::incident::Task;
 pub struct Filter {
     pids: Vec<u32>,
     comms: Patterns,
-    cgroups: Patterns,
+    owner: OwnerFilter,
+}
+
+/// The conditions that rest on a task's cgroup.
+#[derive(Clone, Debug, Default)]
+pub struct OwnerFilter {
+    pub cgroup: Patterns,
+    pub unit: Patterns,
+    pub namespace: Patterns,
+    pub pod: Patterns,
+    pub container: Patterns,
+}
+
+impl OwnerFilter {
+    pub fn is_set(&self) -> bool {
+        let conditions = [&self.cgroup, &self.unit, &self.namespace, &self.pod, &self.container];
+        conditions.into_iter().any(Patterns::is_set)
+    }
+
+    pub fn allows(&self, task: &Task) -> bool {
+        self.cgroup.allows_cgroup(task)
+            && self.unit.allows_unit(task)
+            && self.namespace.allows(task.owner.namespace.as_deref())
+            && self.pod.allows(task.owner.pod.as_deref())
+            && self.container.allows_container(task)
+    }
 }
 
 impl Filter {
-    pub fn new(pids: Vec<u32>, comms: Vec<String>, cgroups: &[String]) -> Self {
-        Self { pids, comms: Patterns::comms(comms), cgroups: Patterns::cgroups(cgroups) }
+    pub fn new(pids: Vec<u32>, comms: Vec<String>, owner: OwnerFilter) -> Self {
+        Self { pids, comms: Patterns::comms(comms), owner }
     }
 
     pub fn names_cgroups(&self) -> bool {
-        self.cgroups.is_set()
+        self.owner.is_set()
+    }
+
+    pub fn names_pods(&self) -> bool {
+        self.owner.namespace.is_set() || self.owner.pod.is_set()
     }
 
     /// The same filter, for a machine on which no task's cgroup is known.
     pub fn for_any_cgroup(&self) -> Self {
-        Self { cgroups: Patterns::default(), ..self.clone() }
+        Self { owner: OwnerFilter::default(), ..self.clone() }
     }
 
     pub fn allows(&self, task: &Task) -> bool {
         (self.pids.is_empty() || self.pids.contains(&task.pid) || self.pids.contains(&task.tid))
             && self.comms.allows([task.comm.as_str(), &task.process])
-            && self.cgroups.allows(task.cgroup.as_deref())
+            && self.owner.allows(task)
     }
 }
 
@@ -44,12 +73,13 @@ mod tests {
             comm: "io thread".into(),
             process: "postgres-export".into(),
             cgroup,
+            ..Task::default()
         }
     }
 
     #[test]
     fn a_cgroup_covers_those_below_it_however_it_is_written() {
-        let allows = |path: &str| Filter::new(vec![], vec![], &[path.into()]).allows(&task());
+        let allows = |path: &str| Patterns::cgroups(&[path.into()]).allows_cgroup(&task());
         for path in
             ["/", "/system.slice", "/sys/fs/cgroup/system.slice/", "db.service", "*.service"]
         {
@@ -60,8 +90,11 @@ mod tests {
 
     #[test]
     fn every_condition_must_hold() {
-        assert!(Filter::new(vec![9, 11], vec!["postgres-exporter".into()], &[]).allows(&task()));
-        assert!(!Filter::new(vec![10], vec!["nginx".into()], &[]).allows(&task()));
-        assert!(!Filter::new(vec![12], vec!["io*".into()], &[]).allows(&task()));
+        let allows = |pids: &[u32], comm: &str| {
+            Filter::new(pids.into(), vec![comm.into()], OwnerFilter::default()).allows(&task())
+        };
+        assert!(allows(&[9, 11], "postgres-exporter"));
+        assert!(!allows(&[10], "nginx"));
+        assert!(!allows(&[12], "io*"));
     }
 }

@@ -5,6 +5,8 @@ use serde::{Deserialize, Deserializer};
 use wildmatch::WildMatch;
 
 use super::value::OneOrMany;
+use crate::incident::Task;
+use crate::incident::cgroup::Cgroup;
 
 /// The kernel keeps this many bytes of a task's name.
 const COMM_BYTES: usize = 15;
@@ -15,6 +17,8 @@ pub struct Patterns {
     globs: Vec<WildMatch>,
     /// For names of tasks: the beginnings of the globs, which a name that was cut short may match.
     beginnings: Vec<WildMatch>,
+    /// For cgroups: the globs that may mean the label of an owner, and not a path.
+    labels: Vec<WildMatch>,
 }
 
 /// The beginnings of a glob that say enough of a name to go by, and that fit in what is kept of one.
@@ -43,7 +47,7 @@ fn cut_name(name: &str) -> Option<&str> {
 impl Patterns {
     pub fn new(globs: impl IntoIterator<Item = String>) -> Self {
         let globs = globs.into_iter().map(|glob| WildMatch::new(&glob)).collect();
-        Self { globs, beginnings: Vec::new() }
+        Self { globs, ..Self::default() }
     }
 
     /// Matches the names of tasks. One that the kernel may have cut short matches if the whole name
@@ -55,7 +59,9 @@ impl Patterns {
 
     /// Matches the named cgroups, and those below them.
     pub fn cgroups(paths: &[String]) -> Self {
-        Self::new(paths.iter().flat_map(|path| {
+        let labels = paths.iter().filter(|path| !path.starts_with(['/', '*']));
+        let labels = labels.map(|label| WildMatch::new(label)).collect();
+        let by_path = Self::new(paths.iter().flat_map(|path| {
             let path = path.strip_prefix("/sys/fs/cgroup").unwrap_or(path).trim_end_matches('/');
             // A bare name, such as a unit's, may be at any depth.
             let path = if path.starts_with(['/', '*']) || path.is_empty() {
@@ -64,12 +70,13 @@ impl Patterns {
                 format!("*/{path}")
             };
             [format!("{path}/*"), path]
-        }))
+        }));
+        Self { labels, ..by_path }
     }
 
     /// The same patterns, with no regard to letter case.
     pub fn in_any_case(mut self) -> Self {
-        for glob in self.globs.iter_mut().chain(&mut self.beginnings) {
+        for glob in self.globs.iter_mut().chain(&mut self.beginnings).chain(&mut self.labels) {
             *glob = WildMatch::new_case_insensitive(&glob.pattern());
         }
         self
@@ -87,6 +94,32 @@ impl Patterns {
     /// Whether the condition is unset, or met by one of `texts`.
     pub fn allows<'a>(&self, texts: impl IntoIterator<Item = &'a str>) -> bool {
         !self.is_set() || texts.into_iter().any(|text| self.matches(text))
+    }
+
+    /// A cgroup goes by its path, and by the label that it has in lists and metrics. A pod has one
+    /// label while its name is known, and another while it is not.
+    pub fn allows_cgroup(&self, task: &Task) -> bool {
+        let has_label = |path: &str| {
+            let labels = [Some(task.owner.label(path)), Cgroup::parse(path).label()];
+            labels.iter().flatten().any(|label| self.labels.iter().any(|glob| glob.matches(label)))
+        };
+        self.allows(task.cgroup.as_deref())
+            || (!self.labels.is_empty() && task.cgroup.as_deref().is_some_and(has_label))
+    }
+
+    /// As in `systemctl`, a service may go without its suffix.
+    pub fn allows_unit(&self, task: &Task) -> bool {
+        let unit = task.owner.unit.as_deref();
+        self.allows(unit.into_iter().chain(unit.and_then(|unit| unit.strip_suffix(".service"))))
+    }
+
+    /// A container goes by its name, and by its short or its whole id.
+    pub fn allows_container(&self, task: &Task) -> bool {
+        if self.allows(task.owner.container.as_deref()) {
+            return true;
+        }
+        let container = task.cgroup.as_deref().and_then(|path| Cgroup::parse(path).container);
+        container.is_some_and(|container| self.allows([container.short_id(), container.id]))
     }
 
     fn matches(&self, text: &str) -> bool {

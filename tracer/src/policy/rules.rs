@@ -91,6 +91,10 @@ pub struct Rule {
     process: Patterns,
     #[serde(deserialize_with = "pattern::deserialize_cgroups")]
     cgroup: Patterns,
+    unit: Patterns,
+    namespace: Patterns,
+    pod: Patterns,
+    container: Patterns,
     culprit: Patterns,
     stack: Patterns,
 
@@ -152,19 +156,31 @@ impl Rule {
     }
 
     fn matches_task(&self, subject: &Subject) -> bool {
-        let names_a_task = self.process.is_set() || self.cgroup.is_set();
+        let names_a_task = self.task_conditions().into_iter().any(Patterns::is_set);
         if names_a_task && self.kind.allows_anything() && subject.is_a_passing_interrupt() {
             return false;
         }
         let task = subject.task;
         self.process.allows([task.comm.as_str(), &task.process])
-            && self.cgroup.allows(task.cgroup.as_deref())
+            && self.cgroup.allows_cgroup(task)
+            && self.unit.allows_unit(task)
+            && self.namespace.allows(task.owner.namespace.as_deref())
+            && self.pod.allows(task.owner.pod.as_deref())
+            && self.container.allows_container(task)
+    }
+
+    fn task_conditions(&self) -> [&Patterns; 6] {
+        [&self.process, &self.cgroup, &self.unit, &self.namespace, &self.pod, &self.container]
     }
 
     pub(super) fn matches_everything(&self) -> bool {
         let conditions =
             [&self.kind, &self.name, &self.process, &self.cgroup, &self.culprit, &self.stack];
-        self.trigger.allows_anything() && conditions.into_iter().all(Patterns::allows_anything)
+        // Even a star leaves out the tasks that have no unit, pod or container.
+        let owners = [&self.unit, &self.namespace, &self.pod, &self.container];
+        self.trigger.allows_anything()
+            && conditions.into_iter().all(Patterns::allows_anything)
+            && !owners.into_iter().any(Patterns::is_set)
     }
 
     /// Whether the rule gives either of the limits on a stretch.

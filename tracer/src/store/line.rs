@@ -7,7 +7,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use tracer_common::Kind;
 
-use crate::incident::{Incident, Severity, State, Trigger, timestamp};
+use crate::incident::cgroup::Cgroup;
+use crate::incident::{Incident, Owner, Severity, State, Trigger, timestamp};
 use crate::text::untrusted;
 
 /// A quarter of the smallest store.
@@ -29,6 +30,13 @@ pub struct Head {
     pub comm: String,
     pub process: String,
     pub cgroup: Option<String>,
+    // These four are not an `Owner`, since serde reads a flattened struct far more slowly.
+    unit: Option<String>,
+    namespace: Option<String>,
+    pod: Option<String>,
+    container: Option<String>,
+    pub exe: Option<String>,
+    pub host: Option<String>,
     kernel_ns: u64,
     total_kernel_ns: u64,
     ignored_ns: Option<u64>,
@@ -46,6 +54,20 @@ struct LongestWait {
 }
 
 impl Head {
+    pub fn owner(&self) -> Owner {
+        let owner = Owner {
+            unit: self.unit.clone(),
+            namespace: self.namespace.clone(),
+            pod: self.pod.clone(),
+            container: self.container.clone(),
+        };
+        match &self.cgroup {
+            // A record from an earlier release has only the path.
+            Some(path) if owner == Owner::default() => Owner::of(&Cgroup::parse(path)),
+            _ => owner,
+        }
+    }
+
     /// As [`Incident::culprit_label`].
     pub fn culprit_label(&self) -> &str {
         self.culprit.as_deref().unwrap_or("unknown")
@@ -75,6 +97,12 @@ impl From<&Incident> for Head {
             comm: task.comm,
             process: task.process,
             cgroup: task.cgroup,
+            unit: task.owner.unit,
+            namespace: task.owner.namespace,
+            pod: task.owner.pod,
+            container: task.owner.container,
+            exe: task.exe,
+            host: incident.host.clone(),
             kernel_ns: incident.kernel_ns,
             total_kernel_ns: incident.total_kernel_ns,
             ignored_ns: incident.ignored_ns,

@@ -14,8 +14,8 @@ use tracer_common::Kind;
 use super::line::Head;
 use super::moment::Moment;
 use super::order::{Cursor, Order};
-use crate::incident::{Incident, Severity, State, Trigger, bare_function};
-use crate::policy::Patterns;
+use crate::incident::{Incident, Severity, State, Task, Trigger, bare_function};
+use crate::policy::{OwnerFilter, Patterns};
 
 const DEFAULT_LIMIT: usize = 100;
 const LARGEST_LIMIT: usize = 1000;
@@ -53,10 +53,34 @@ pub struct Query {
     #[arg(long, value_name = "FUNCTION")]
     #[serde(deserialize_with = "parsed")]
     pub culprit: Option<String>,
-    /// Only this cgroup or glob, and the cgroups below it
+    /// Only this cgroup or glob and the cgroups below it, or this owner as lists show it
     #[arg(long, value_name = "PATH")]
     #[serde(deserialize_with = "parsed")]
     pub cgroup: Option<String>,
+    /// Only this systemd unit, or a glob
+    #[arg(long, value_name = "NAME")]
+    #[serde(deserialize_with = "parsed")]
+    pub unit: Option<String>,
+    /// Only this Kubernetes namespace, or a glob
+    #[arg(long, value_name = "NAME")]
+    #[serde(deserialize_with = "parsed")]
+    pub namespace: Option<String>,
+    /// Only this Kubernetes pod, or a glob
+    #[arg(long, value_name = "NAME")]
+    #[serde(deserialize_with = "parsed")]
+    pub pod: Option<String>,
+    /// Only containers with this name, id or glob
+    #[arg(long, value_name = "NAME")]
+    #[serde(deserialize_with = "parsed")]
+    pub container: Option<String>,
+    /// Only the program at this path, or a glob
+    #[arg(long, value_name = "PATH")]
+    #[serde(deserialize_with = "parsed")]
+    pub exe: Option<String>,
+    /// Only this host, or a glob
+    #[arg(long, value_name = "NAME")]
+    #[serde(deserialize_with = "parsed")]
+    pub host: Option<String>,
     /// Only those started since: 2h (ago), today, 2026-01-31 or 2026-01-31T05:00:00Z
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     #[serde(deserialize_with = "parsed")]
@@ -111,12 +135,22 @@ impl Query {
         let culprit = typed(&self.culprit, Patterns::new);
         let comm = typed(&self.comm, Patterns::comms);
         let task_id = self.comm.as_deref().and_then(|text| text.trim().parse::<u32>().ok());
-        let cgroup = typed(&self.cgroup, |paths| Patterns::cgroups(&paths));
+        let owner = OwnerFilter {
+            cgroup: typed(&self.cgroup, |paths| Patterns::cgroups(&paths)),
+            unit: typed(&self.unit, Patterns::new),
+            namespace: typed(&self.namespace, Patterns::new),
+            pod: typed(&self.pod, Patterns::new),
+            container: typed(&self.container, Patterns::new),
+        };
+        let exe = typed(&self.exe, Patterns::new);
+        let host = typed(&self.host, Patterns::new);
         let end = self.end();
         move |head| {
             let blamed = std::iter::once(head.culprit_label())
                 .chain(head.other_culprits.iter().map(String::as_str))
                 .flat_map(|function| [function, bare_function(function)]);
+            let task =
+                || Task { cgroup: head.cgroup.clone(), owner: head.owner(), ..Task::default() };
             let has_task_id = task_id.is_some_and(|id| id == head.pid || id == head.tid);
             let task_names = [&head.comm, &head.process].map(|name| [name.as_str(), name.trim()]);
             self.kind.is_none_or(|kind| kind == head.kind)
@@ -128,7 +162,9 @@ impl Query {
                 && name.allows([head.name.as_str()])
                 && culprit.allows(blamed)
                 && (has_task_id || comm.allows(task_names.into_iter().flatten()))
-                && cgroup.allows(head.cgroup.as_deref())
+                && exe.allows(head.exe.as_deref())
+                && host.allows(head.host.as_deref())
+                && (!owner.is_set() || owner.allows(&task()))
         }
     }
 }

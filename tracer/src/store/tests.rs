@@ -281,12 +281,37 @@ fn each_filter_chooses_by_the_latest_record() {
         ("name", "+MUNMAP", "mun+map"),
         ("culprit", "xfs_trim", "unmap_vmas"),
         ("cgroup", "/system.slice", "/user.slice"),
+        // The record has no `unit`, as one from an earlier release has none.
+        ("unit", "postgresql", "system.slice"),
         ("since", "2026-12-25T05:00:00.123Z", "2026-12-25T05:00:00.124Z"),
         ("until", "2026-12-26", "2026-12-25"),
     ] {
         let totals =
             [fitting, "", other].map(|value| list(dir.path(), &format!("{key}={value}")).total);
         assert_eq!(totals, [1, 1, 0], "{key}");
+    }
+}
+
+#[test]
+fn incidents_are_found_by_their_host_their_program_and_their_owner() {
+    let dir = TempDir::new().unwrap();
+    let mut writer = writer(dir.path());
+    let mut named = Incident { host: Some("node7".into()), ..numbered(0, Slow, Closed) };
+    named.task.exe = Some("/usr/bin/postgres".into());
+    named.task.owner.namespace = Some("shop".into());
+    named.task.owner.pod = Some("db-0".into());
+    named.task.owner.container = Some("main".into());
+    writer.append(&named).unwrap();
+    writer.append(&numbered(1, Slow, Closed)).unwrap();
+    for filter in [
+        "host=NODE*",
+        "exe=*/postgres",
+        "namespace=shop",
+        "pod=db-0",
+        "container=main",
+        "cgroup=pod:shop/db-0",
+    ] {
+        assert_eq!(list(dir.path(), filter).incidents, std::slice::from_ref(&named), "{filter}");
     }
 }
 

@@ -1,9 +1,10 @@
-//! User-space frames.
+//! User-space frames, and the path of their program.
 //!
 //! Reading a process's mappings takes its mmap lock, which the stuck task may hold for as long as
 //! it is stuck. So each look-up runs on a thread of its own, and nobody has to wait for it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use blazesym::ErrorKind;
 use blazesym::symbolize::source::{Process, Source};
@@ -83,6 +84,39 @@ fn name(symbol: &Symbolized) -> String {
     })
 }
 
+/// The path of a process's program, as that process sees it.
+fn program(pid: u32) -> Option<String> {
+    // In a pid namespace, the id would name some other process.
+    if !kernel::in_host_pid_namespace() {
+        return None;
+    }
+    let link = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+    let path = untrusted::text(link.as_os_str().as_encoded_bytes());
+    // An upgrade replaces the file of a running program, which is still the same program to its owner.
+    Some(path.strip_suffix(" (deleted)").unwrap_or(&path).to_owned())
+}
+
+/// What a look-up has found so far.
+#[derive(Clone, Default)]
+pub struct Found {
+    pub exe: Option<String>,
+    pub frames: Option<Vec<String>>,
+}
+
+/// A look-up that may still be under way.
+pub struct Lookup {
+    found: Arc<Mutex<Found>>,
+    /// Nothing is ever sent. The channel closes when the look-up ends.
+    ended: Receiver<()>,
+}
+
+impl Lookup {
+    pub fn wait(&self, longest: Duration) -> Found {
+        let _ = self.ended.recv_timeout(longest);
+        self.found.lock().clone()
+    }
+}
+
 #[derive(Default)]
 pub struct Resolver {
     /// The process of each look-up.
@@ -91,23 +125,25 @@ pub struct Resolver {
 
 impl Resolver {
     /// Starts a look-up, unless too many are stuck already.
-    pub fn start(&self, pid: u32, addresses: Vec<u64>) -> Option<Receiver<Vec<String>>> {
-        let (sender, receiver) = crossbeam_channel::bounded(1);
+    pub fn start(&self, pid: u32, addresses: Vec<u64>) -> Option<Lookup> {
+        let (running, ended) = crossbeam_channel::bounded(0);
+        let found = Arc::<Mutex<Found>>::default();
+        let lookup = Lookup { found: found.clone(), ended };
         let permit = LookupPermit::take(&self.running, pid)?;
         let body = move || {
+            // This needs no mmap lock, so it is known even if the frames never are.
+            let exe = program(pid);
+            found.lock().exe = exe;
             let mut frames = resolve(pid, &addresses);
             // Code without frame pointers leaves a tail of words that are no return addresses.
             let known =
                 frames.iter().rposition(|frame| frame != UNRESOLVED).map_or(0, |depth| depth + 1);
             frames.truncate(known.max(1));
+            found.lock().frames = Some(frames);
             drop(permit);
-            let _ = sender.send(frames);
+            drop(running);
         };
-        std::thread::Builder::new()
-            .name("kspan-user-syms".into())
-            .spawn(body)
-            .ok()
-            .map(|_| receiver)
+        std::thread::Builder::new().name("kspan-user-syms".into()).spawn(body).ok().map(|_| lookup)
     }
 }
 

@@ -78,7 +78,7 @@ pub fn no_incidents(snapshot: &Snapshot) -> String {
 }
 
 pub fn incidents(incidents: &[&Incident], now: SystemTime) -> Table {
-    const COLUMNS: [Column; 9] = [
+    const COLUMNS: [Column; 10] = [
         Column::text("STATE"),
         Column::text("LEVEL"),
         Column::number("TIME"),
@@ -88,6 +88,7 @@ pub fn incidents(incidents: &[&Incident], now: SystemTime) -> Table {
         Column::text("PROCESS").secondary(),
         Column::text("CULPRIT"),
         Column::text("ID").optional(),
+        Column::text("OWNER").optional(),
     ];
     let row = |incident: &&Incident| {
         let repeats =
@@ -102,6 +103,7 @@ pub fn incidents(incidents: &[&Incident], now: SystemTime) -> Table {
             format!("{}[{}]", incident.task.process, incident.task.pid),
             format!("{}{repeats}", incident.culprit_label()),
             incident.id.clone(),
+            incident.owner_label().unwrap_or_else(|| NOTHING.into()),
         ]
     };
     Table::new(&COLUMNS, incidents.iter().map(row))

@@ -111,7 +111,9 @@ impl Site {
         if stored.state == model::State::Open
             && let Some(live) = self.status.open_incident(&stored.id)
         {
+            let exe = stored.task.exe.take();
             *stored = Incident { user_stack: std::mem::take(&mut stored.user_stack), ..live };
+            stored.task.exe = exe;
         }
     }
 

@@ -13,7 +13,7 @@ use crate::store::{Page, Query, Reader};
 use crate::text::stdout;
 use crate::text::table::{Column, Table};
 
-const COLUMNS: [Column; 9] = [
+const COLUMNS: [Column; 10] = [
     Column::text("ID"),
     Column::text("STARTED"),
     Column::text("SEVERITY"),
@@ -23,6 +23,7 @@ const COLUMNS: [Column; 9] = [
     Column::text("NAME"),
     Column::text("PROCESS"),
     Column::text("CULPRIT"),
+    Column::text("OWNER"),
 ];
 
 #[derive(Args, Default, PartialEq)]
@@ -78,6 +79,7 @@ fn row(incident: &Incident) -> [String; COLUMNS.len()] {
         incident.name.clone(),
         format!("{}[{}]", incident.task.process, incident.task.pid),
         format!("{}{repeats}", incident.culprit_label()),
+        incident.owner_label().unwrap_or_default(),
     ]
 }
 

@@ -24,6 +24,7 @@ pub enum Thread {
     Upkeep,
     Symbols,
     Scanner,
+    Pods,
 }
 
 impl Thread {
@@ -39,6 +40,7 @@ impl Thread {
             Self::Upkeep => "hooks and settings do not follow the machine",
             Self::Symbols => "frames in newly loaded modules have no names",
             Self::Scanner => "blocked tasks are not found",
+            Self::Pods => "new Kubernetes pods have no names",
         }
     }
 
@@ -48,7 +50,7 @@ impl Thread {
         match self {
             Self::Reader | Self::Assembler | Self::Publisher | Self::Scanner => true,
             Self::Upkeep => waiting::overdue().is_none(),
-            Self::Symbols => false,
+            Self::Symbols | Self::Pods => false,
         }
     }
 }

@@ -7,7 +7,6 @@ use tracer_common::{Context, Stats, Usage};
 use self::ranking::Ranking;
 use super::Families;
 use crate::bpf::Features;
-use crate::incident::cgroup;
 use crate::text::instance;
 use crate::text::units::seconds;
 
@@ -27,7 +26,8 @@ impl UsageMetrics {
         }
     }
 
-    /// Adds what each name and each cgroup has gained since the last call.
+    /// Adds what each name and each cgroup has gained since the last call. Cgroups come by
+    /// their labels.
     pub fn add(
         &mut self,
         now_ns: u64,
@@ -44,9 +44,7 @@ impl UsageMetrics {
             );
         }
         if let Some(ranking) = &mut self.cgroups {
-            let labelled =
-                cgroups.into_iter().map(|(path, gain)| (path.as_deref().map(cgroup::label), gain));
-            ranking.add(now_ns, labelled, stats.other_cgroups);
+            ranking.add(now_ns, cgroups.into_iter(), stats.other_cgroups);
         }
     }
 

@@ -149,6 +149,8 @@ impl Raised {
             user_stack: Vec::new(),
             kernel_release: host.kernel_release.to_string(),
             preempt_model: host.preempt_model.to_string(),
+            host: Some(host.name.clone()),
+            boot_id: host.boot_id.clone(),
         };
         let culprit = if let Some(culprit) = grounds.culprit_of_cause {
             culprit

@@ -27,6 +27,8 @@ impl Bench {
             exits_hooked_ns: Some(0),
             kernel_release: "7.3".into(),
             preempt_model: "lazy".into(),
+            name: "db1".into(),
+            boot_id: None,
         };
         let span = Observation {
             key: SpanKey { started_ns: 0, first_cpu: 0, kind },

@@ -137,6 +137,10 @@ impl Track {
             record.user_addresses = std::mem::take(&mut self.latest.user_addresses);
         }
         if record.event == Event::End && self.latest.task.cgroup.is_some() {
+            // The newer record's names are better if it is still in that cgroup: a pod's may be new.
+            if record.task.cgroup != self.latest.task.cgroup {
+                record.task.owner = std::mem::take(&mut self.latest.task.owner);
+            }
             record.task.cgroup = self.latest.task.cgroup.take();
         }
         record.name = std::mem::take(&mut self.latest.name);

@@ -59,7 +59,12 @@ fn further_fields() -> Vec<Field> {
         Field::choice("kind", "Kind", &Kind::ALL, Kind::label),
         Field::choice("trigger", "Trigger", Trigger::value_variants(), Trigger::label),
         Field::text("name", "Name", "munmap"),
-        Field::text("cgroup", "Cgroup", "/system.slice"),
+        Field::text("cgroup", "Cgroup or owner", "/system.slice"),
+        Field::text("unit", "Unit", "postgresql.service"),
+        Field::text("namespace", "Namespace", "kube-system"),
+        Field::text("pod", "Pod", "web-*"),
+        Field::text("container", "Container", "nginx"),
+        Field::text("exe", "Program", "/usr/bin/*"),
     ]
 }
 
@@ -99,9 +104,9 @@ impl Form {
         self.accepted().filter(|(key, _)| !PAGING_KEYS.contains(key)).collect()
     }
 
-    /// The order and the size of a page outlast a change of the filters.
+    /// What has no field outlasts a change of the filters too, except for the place in the list.
     fn hidden_fields(&self) -> Vec<(&str, &str)> {
-        self.accepted().filter(|(key, _)| ["sort", "limit"].contains(key)).collect()
+        self.accepted().filter(|(key, _)| ["sort", "limit", "host"].contains(key)).collect()
     }
 
     /// The query string of the present page.

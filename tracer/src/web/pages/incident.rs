@@ -68,6 +68,7 @@ impl<'a> IncidentPage<'a> {
             facts.push(("Thread", format!("{} ({})", task.comm, task.tid)));
             facts.extend(task.cgroup.clone().map(|path| ("Cgroup", path)));
         }
+        facts.extend(incident.whereabouts().into_iter().map(|(name, value)| (name, value.into())));
         facts.extend(incident.rule.clone().map(|reason| ("Rule", reason)));
         if incident.unsampled_ns > 0 {
             facts.push(("Not sampled", readable(incident.unsampled_ns)));
