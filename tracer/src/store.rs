@@ -10,6 +10,7 @@ mod overview;
 mod query;
 mod reader;
 mod segment;
+pub mod summary;
 #[cfg(test)]
 mod tests;
 mod writer;

@@ -20,6 +20,7 @@ mod silence;
 mod spans;
 mod store;
 mod stress;
+mod summary;
 mod top;
 mod user_stacks;
 mod waits;

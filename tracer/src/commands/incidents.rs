@@ -3,6 +3,7 @@
 mod export;
 mod list;
 mod show;
+mod summary;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -32,6 +33,8 @@ enum Action {
     Show(show::Show),
     /// Export one incident, or many merged
     Export(export::Export),
+    /// Group the incidents of many hosts by kernel path, and compare them with a baseline
+    Summary(summary::Summarise),
 }
 
 impl Incidents {
@@ -44,6 +47,7 @@ impl Incidents {
         );
         match self.action.unwrap_or(Action::List(self.list)) {
             Action::List(list) => list.run(&self.state_dir),
+            Action::Summary(summary) => summary.run(&self.state_dir),
             Action::Show(show) => show.run(&self.state_dir),
             Action::Export(export) => export.run(&self.state_dir),
         }

@@ -41,7 +41,10 @@ pub struct Head {
     total_kernel_ns: u64,
     ignored_ns: Option<u64>,
     victims: Option<LongestWait>,
+    pub wall_ns: u64,
+    pub limit_ns: u64,
     pub repeats: u64,
+    pub kernel_release: String,
     pub culprit: Option<String>,
     #[serde(default)]
     pub other_culprits: Vec<String>,
@@ -110,7 +113,10 @@ impl From<&Incident> for Head {
                 .victims
                 .as_ref()
                 .map(|victims| LongestWait { longest_ns: victims.longest_ns }),
+            wall_ns: incident.wall_ns,
+            limit_ns: incident.limit_ns,
             repeats: incident.repeats,
+            kernel_release: incident.kernel_release.clone(),
             culprit: incident.culprit.clone(),
             other_culprits: incident.other_culprits.clone(),
         }

@@ -14,7 +14,7 @@ use super::lock;
 use super::order::Cursor;
 use super::query::Query;
 use super::segment::{self, Header};
-use crate::incident::{Incident, Severity, State};
+use crate::incident::{Incident, Severity, Stack, State};
 
 /// Far more than a daemon has open at once. Beyond it, an open record is taken to be the last.
 const MAX_OPEN: usize = 8192;
@@ -227,6 +227,18 @@ impl Reader {
             }
         }
         Ok(page)
+    }
+
+    /// Visits every incident, with a way to read its stacks. Returns how many lines could not be read.
+    pub(super) fn visit_all(
+        &self,
+        mut visit: impl FnMut(Head, &dyn Fn() -> Vec<Stack>),
+    ) -> Result<u64> {
+        let unreadable = self.scan(|head, location| {
+            let incident = || self.load(&location).ok().flatten();
+            visit(head, &|| incident().map(|incident| incident.stacks).unwrap_or_default());
+        });
+        unreadable.map_err(|error| self.explain(&error))
     }
 
     /// Visits each incident's latest record, and returns how many lines could not be read.

@@ -1,0 +1,134 @@
+//! The incidents of many hosts, grouped by kernel path and compared with a baseline.
+//!
+//! ```text
+//! source -> collection -> paths -> figures -> change
+//! ```
+//!
+//! Each record is read once, and leaves a few dozen bytes behind. docs/fleet.md has the rules that
+//! users see.
+
+mod change;
+mod collection;
+mod figures;
+mod names;
+mod paths;
+mod shape;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Serialize;
+use tracer_common::Kind;
+
+pub use self::change::{Change, Verdict};
+use self::collection::{Collection, Entry};
+pub use self::figures::Figures;
+use self::paths::Paths;
+use super::Query;
+
+pub struct Request<'a> {
+    pub sources: &'a [PathBuf],
+    /// With none, nothing is compared.
+    pub baseline: &'a [PathBuf],
+    pub query: &'a Query,
+    /// The fewest incidents from which a change is claimed.
+    pub min_count: u64,
+}
+
+pub struct Summary {
+    /// The most worrying change first, and then the most time.
+    pub paths: Vec<PathSummary>,
+    /// Each source that has damaged lines, with their number.
+    pub damaged: Vec<(PathBuf, u64)>,
+}
+
+/// One line of the public JSON.
+#[derive(Debug, Serialize)]
+pub struct PathSummary {
+    pub kind: Kind,
+    pub name: String,
+    /// The commonest one.
+    pub culprit: String,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub other_culprits: BTreeSet<String>,
+    /// Some of its releases share no culprit, and were matched only because their stacks are alike.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub matched_by_stack: bool,
+    #[serde(flatten)]
+    pub figures: Figures,
+    #[serde(flatten)]
+    pub verdict: Option<Verdict>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Figures>,
+}
+
+/// The incidents of one path.
+#[derive(Default)]
+struct Sides<'a> {
+    current: Vec<&'a Entry>,
+    baseline: Vec<&'a Entry>,
+}
+
+impl Summary {
+    pub fn read(request: &Request) -> Result<Self> {
+        let mut collection = Collection::default();
+        let baseline = collection.read(request.baseline, request.query)?;
+        let current = collection.read(request.sources, request.query)?;
+        let paths = Paths::of(&collection.variants, baseline.iter().chain(&current));
+        let mut by_path = BTreeMap::<usize, Sides>::new();
+        for entry in &current {
+            by_path.entry(paths.path_of(entry)).or_default().current.push(entry);
+        }
+        for entry in &baseline {
+            by_path.entry(paths.path_of(entry)).or_default().baseline.push(entry);
+        }
+
+        let comparison = change::Comparison::new(&baseline, &current, request.min_count);
+        let mut summaries = Vec::new();
+        for (path, sides) in by_path {
+            let mut summary = describe(&sides, &collection);
+            summary.matched_by_stack = paths.is_matched_by_stack(path);
+            if !request.baseline.is_empty() {
+                let before = Figures::of(&sides.baseline, &collection);
+                summary.verdict = Some(comparison.judge(&before, &summary.figures));
+                summary.baseline = Some(before);
+            }
+            summaries.push(summary);
+        }
+        summaries.sort_by_key(|path| {
+            let change = path.verdict.as_ref().map(|verdict| verdict.change);
+            let time_before_ns = path.baseline.as_ref().map(|before| before.total_ns);
+            (change, Reverse((path.figures.total_ns, time_before_ns)))
+        });
+        Ok(Self { paths: summaries, damaged: collection.damaged })
+    }
+}
+
+/// A path goes by its commonest variant, and by a name from the baseline only if it is gone.
+fn describe(sides: &Sides, collection: &Collection) -> PathSummary {
+    let mut counts = BTreeMap::<usize, (u64, u64)>::new();
+    for entry in &sides.current {
+        counts.entry(entry.variant()).or_default().0 += entry.count();
+    }
+    for entry in &sides.baseline {
+        counts.entry(entry.variant()).or_default().1 += entry.count();
+    }
+    let commonest = counts.iter().max_by_key(|(_, count)| **count).map_or(0, |(at, _)| *at);
+    let variant = &collection.variants[commonest];
+    let culprits = counts.keys().map(|&at| collection.variants[at].culprit.clone());
+    PathSummary {
+        kind: variant.key.kind,
+        name: collection.names.text(variant.key.name).to_owned(),
+        culprit: variant.culprit.clone(),
+        other_culprits: culprits.filter(|other| *other != variant.culprit).collect(),
+        matched_by_stack: false,
+        figures: Figures::of(&sides.current, collection),
+        verdict: None,
+        baseline: None,
+    }
+}
