@@ -9,6 +9,7 @@ mod manual;
 mod record;
 mod run;
 mod selftest;
+mod status;
 mod stop;
 mod top;
 mod trace;
@@ -32,6 +33,8 @@ pub enum Command {
     Incidents(Box<incidents::Incidents>),
     /// Show a running daemon's open spans, incidents and scheduler figures
     Top(top::Top),
+    /// Say in one line whether there is a lockup: exit with 0 if not, 1 if so, and 2 if unknown
+    Status(status::Status),
     /// Profile the scheduler: who waits, behind whom, and what was interrupted
     Record(record::Record),
     /// Show two recordings, or two sets of them, side by side
@@ -52,6 +55,7 @@ impl Command {
             Self::Selftest(command) => selftest::run(&command),
             Self::Incidents(incidents) => incidents.run(),
             Self::Top(top) => block_on(top.run()),
+            Self::Status(status) => status.run(),
             Self::Record(record) => block_on(record.run()),
             Self::Compare(compare) => compare.run(),
             Self::Graph(graph) => graph.run(),
@@ -64,6 +68,7 @@ impl Command {
         match self {
             Self::Trace(trace) if trace.child.is_given() => child::KSPAN_FAILED,
             Self::Record(record) if record.child.is_given() => child::KSPAN_FAILED,
+            Self::Status(_) => status::CANNOT_TELL,
             _ => 1,
         }
     }

@@ -18,6 +18,7 @@ mod record;
 mod reload;
 mod silence;
 mod spans;
+mod status;
 mod store;
 mod stress;
 mod summary;

@@ -86,6 +86,9 @@ pub struct Snapshot {
     pub losses: Vec<(String, u64)>,
     pub sampler_gap_ns: u64,
     pub degraded: Vec<Finding>,
+    /// A daemon of an earlier release does not say.
+    #[serde(default)]
+    pub is_attaching: bool,
     pub open_count: usize,
     /// Worst first.
     pub open: Vec<Incident>,
@@ -156,6 +159,7 @@ impl Snapshot {
             losses: losses.map(|(reason, count)| (reason.into(), count)).collect(),
             sampler_gap_ns: stats.sampler_gap_ns,
             degraded: status.degraded(),
+            is_attaching: !status.is_attached(),
             open_count,
             open,
             recent: recent.incidents.lock().iter().cloned().collect(),

@@ -9,9 +9,10 @@ use crate::arch::Arch;
 use crate::{files, packages, process, workspace};
 
 /// Files of the checkout, and where they go under the prefix.
-const FILES: [(&str, &str); 7] = [
+const FILES: [(&str, &str); 8] = [
     ("deploy/kspan.sysusers", "lib/sysusers.d/kspan.conf"),
     ("deploy/grafana/kspan.json", "share/kspan/grafana/kspan.json"),
+    ("deploy/node-problem-detector/kspan.json", "share/kspan/node-problem-detector/kspan.json"),
     ("deploy/prometheus/alerts.yml", "share/kspan/prometheus/alerts.yml"),
     ("deploy/prometheus/recording.yml", "share/kspan/prometheus/recording.yml"),
     ("deploy/prometheus/prometheus.yml", "share/kspan/prometheus/prometheus.yml"),
