@@ -4,6 +4,7 @@ mod call_tree;
 pub mod cgroup;
 mod owner;
 pub mod text;
+mod user_frames;
 mod waiting;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use tracer_common::Kind;
 
 pub use self::call_tree::CallTree;
 pub use self::owner::Owner;
+pub use self::user_frames::UnresolvedFrame;
 pub use self::waiting::{
     HolderState, MAX_LISTED_VICTIMS, Thread, Victim, Victims, WaitReason, WaitsFor,
 };
@@ -284,6 +286,8 @@ pub struct Incident {
     /// Most samples first.
     pub stacks: Vec<Stack>,
     pub user_stack: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unresolved_user_frames: Vec<UnresolvedFrame>,
     pub kernel_release: String,
     pub preempt_model: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]

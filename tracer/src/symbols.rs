@@ -9,6 +9,7 @@ pub mod own_frames;
 pub mod source;
 mod table_limit;
 mod truncation;
+mod unresolved;
 pub mod user;
 
 use std::time::{Duration, Instant};
@@ -22,6 +23,12 @@ use crate::text::untrusted;
 /// the next function. One byte back is always inside the call.
 fn call_site(depth: usize, address: u64) -> u64 {
     address.wrapping_sub(u64::from(depth > 0))
+}
+
+/// A path from `/proc`, as text. An upgrade replaces the file of a running program, and the kernel
+/// then marks its path. To its owner it is still the same program, so the mark is left out.
+fn path_text(path: &[u8]) -> String {
+    untrusted::text(path.strip_suffix(b" (deleted)").unwrap_or(path))
 }
 
 /// Says why the frames in `file` have no names. Any user can run a damaged program, so this logs

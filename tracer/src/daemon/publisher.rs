@@ -39,6 +39,7 @@ impl UserStacks {
         let lookup = earlier.or_else(|| self.resolver.start(incident.task.pid, user_addresses));
         let found = lookup.as_ref().map(|lookup| lookup.wait(wait)).unwrap_or_default();
         incident.user_stack = found.frames.unwrap_or_else(|| vec![UNRESOLVED.into()]);
+        incident.unresolved_user_frames = found.unresolved;
         incident.task.exe = found.exe;
         if let Some(lookup) = lookup.filter(|_| incident.state == State::Open) {
             if self.by_id.len() >= MAX_USER_STACKS {

@@ -38,7 +38,7 @@ impl Recent {
         Sink::new(Dropped::Backlog, move |incident| {
             if incident.state == State::Open {
                 let mut stacks = self.user_stacks.lock();
-                stacks.push_front((incident.id.clone(), incident.user_stack.clone()));
+                stacks.push_front((incident.id.clone(), incident.readable_user_stack()));
                 stacks.truncate(MAX_INCIDENTS);
             } else {
                 let mut incidents = self.incidents.lock();

@@ -164,7 +164,8 @@ fn where_line(incident: &Incident) -> Option<String> {
 }
 
 pub fn report(incident: &Incident) -> String {
-    let user_stack = Some(incident.user_stack.join(" < ")).filter(|text| !text.is_empty());
+    let user_stack =
+        Some(incident.readable_user_stack().join(" < ")).filter(|text| !text.is_empty());
     let sections = [
         ("cause", Vec::from_iter(waiting::cause_line(incident))),
         ("victims", waiting::victim_lines(incident)),

@@ -23,10 +23,10 @@ pub struct Mapping {
     pub range: Range<u64>,
     pub executable: bool,
     pub shared: bool,
-    offset: u64,
+    pub(super) offset: u64,
     device: String,
-    inode: u64,
-    path: String,
+    pub(super) inode: u64,
+    pub(super) path: String,
 }
 
 impl Mapping {
@@ -42,7 +42,7 @@ impl Mapping {
             .then(|| String::from_utf8_lossy(&maps).lines().filter_map(Self::parse).collect())
     }
 
-    fn parse(line: &str) -> Option<Self> {
+    pub(super) fn parse(line: &str) -> Option<Self> {
         let hex = |text| u64::from_str_radix(text, 16).ok();
         let mut fields = line.splitn(6, ' ');
         let ((start, end), access) = (fields.next()?.split_once('-')?, fields.next()?);
@@ -62,7 +62,7 @@ impl Mapping {
         format!("/proc/{pid}/map_files/{:x}-{:x}", self.range.start, self.range.end)
     }
 
-    fn open(&self, pid: u32) -> Option<File> {
+    pub(super) fn open(&self, pid: u32) -> Option<File> {
         // A path may lead anywhere by now, so nothing is really opened until it has been checked.
         let open = |path: &str, inode: Option<u64>| {
             let file = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;

@@ -13,7 +13,10 @@ use caps::Capability;
 use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 
-use super::{UNRESOLVED, call_site, log_unreadable, table_limit, truncation};
+use super::{
+    UNRESOLVED, call_site, log_unreadable, path_text, table_limit, truncation, unresolved,
+};
+use crate::incident::UnresolvedFrame;
 use crate::kernel::{self, privileges};
 use crate::text::untrusted;
 
@@ -84,6 +87,20 @@ fn name(symbol: &Symbolized) -> String {
     })
 }
 
+/// The names of a stack's real frames, and the places of those that have none.
+fn stack(pid: u32, addresses: &[u64]) -> (Vec<String>, Vec<UnresolvedFrame>) {
+    let mut frames = resolve(pid, addresses);
+    let unresolved = match kernel::in_host_pid_namespace() {
+        true => unresolved::locate(pid, &frames, addresses),
+        false => Vec::new(),
+    };
+    // Code without frame pointers leaves a tail of words that are no return addresses.
+    let last_named = frames.iter().rposition(|frame| frame != UNRESOLVED);
+    let last_in_code = last_named.max(unresolved.last().map(|frame| frame.depth));
+    frames.truncate(last_in_code.unwrap_or(0) + 1);
+    (frames, unresolved)
+}
+
 /// The path of a process's program, as that process sees it.
 fn program(pid: u32) -> Option<String> {
     // In a pid namespace, the id would name some other process.
@@ -91,9 +108,7 @@ fn program(pid: u32) -> Option<String> {
         return None;
     }
     let link = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
-    let path = untrusted::text(link.as_os_str().as_encoded_bytes());
-    // An upgrade replaces the file of a running program, which is still the same program to its owner.
-    Some(path.strip_suffix(" (deleted)").unwrap_or(&path).to_owned())
+    Some(path_text(link.as_os_str().as_encoded_bytes()))
 }
 
 /// What a look-up has found so far.
@@ -101,6 +116,7 @@ fn program(pid: u32) -> Option<String> {
 pub struct Found {
     pub exe: Option<String>,
     pub frames: Option<Vec<String>>,
+    pub unresolved: Vec<UnresolvedFrame>,
 }
 
 /// A look-up that may still be under way.
@@ -133,13 +149,9 @@ impl Resolver {
         let body = move || {
             // This needs no mmap lock, so it is known even if the frames never are.
             let exe = program(pid);
-            found.lock().exe = exe;
-            let mut frames = resolve(pid, &addresses);
-            // Code without frame pointers leaves a tail of words that are no return addresses.
-            let known =
-                frames.iter().rposition(|frame| frame != UNRESOLVED).map_or(0, |depth| depth + 1);
-            frames.truncate(known.max(1));
-            found.lock().frames = Some(frames);
+            found.lock().exe.clone_from(&exe);
+            let (frames, unresolved) = stack(pid, &addresses);
+            *found.lock() = Found { exe, frames: Some(frames), unresolved };
             drop(permit);
             drop(running);
         };

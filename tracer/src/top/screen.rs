@@ -248,7 +248,8 @@ fn draw_stack(frame: &mut Frame, area: Rect, incident: &Incident) {
         lines.insert(0, Line::from(summary).bold());
     }
     if !incident.user_stack.is_empty() {
-        let mut user = chain(incident.user_stack.iter().map(String::as_str).collect());
+        let frames = incident.readable_user_stack();
+        let mut user = chain(frames.iter().map(String::as_str).collect());
         user.spans.insert(0, "user: ".dim());
         lines.push(user);
     }

@@ -111,9 +111,11 @@ impl Site {
         if stored.state == model::State::Open
             && let Some(live) = self.status.open_incident(&stored.id)
         {
-            let exe = stored.task.exe.take();
-            *stored = Incident { user_stack: std::mem::take(&mut stored.user_stack), ..live };
-            stored.task.exe = exe;
+            // These are looked up only for the records that are written.
+            let earlier = std::mem::replace(stored, live);
+            stored.user_stack = earlier.user_stack;
+            stored.unresolved_user_frames = earlier.unresolved_user_frames;
+            stored.task.exe = earlier.task.exe;
         }
     }
 

@@ -147,6 +147,7 @@ impl Raised {
             deadlock: false,
             stacks: samples.stacks(),
             user_stack: Vec::new(),
+            unresolved_user_frames: Vec::new(),
             kernel_release: host.kernel_release.to_string(),
             preempt_model: host.preempt_model.to_string(),
             host: Some(host.name.clone()),

@@ -183,7 +183,10 @@ impl Display for Report<'_> {
         self.waits(out)?;
         if !incident.user_stack.is_empty() {
             writeln!(out, "\nUser stack")?;
-            incident.user_stack.iter().try_for_each(|frame| writeln!(out, "  {frame}"))?;
+            incident
+                .readable_user_stack()
+                .iter()
+                .try_for_each(|frame| writeln!(out, "  {frame}"))?;
         }
         writeln!(out, "\nMeasured by kspan {}, incident {}", env!("CARGO_PKG_VERSION"), incident.id)
     }
