@@ -300,8 +300,14 @@ mod tests {
         let cgroup = Some(format!("/kubepods/pod3f2a9c1e-0a1b-4c5d-8e9f-001122334455/{id}"));
         let task = Task { cgroup, owner, ..Task::default() };
         let kind = tracer_common::Kind::Syscall;
-        let subject =
-            crate::policy::Subject { kind, name: "read", task: &task, culprits: &[], stack: &[] };
+        let subject = crate::policy::Subject {
+            trigger: crate::incident::Trigger::KernelTime,
+            kind,
+            name: "read",
+            task: &task,
+            culprits: &[],
+            stack: &[],
+        };
         for (key, fitting, other) in [
             ("unit", "db.service", "db.scope"),
             ("unit", "db", "d"),

@@ -4,6 +4,7 @@ mod blocking;
 mod family;
 mod incidents;
 mod longest;
+mod ranking;
 mod usage;
 
 use std::sync::atomic::Ordering;

@@ -1,11 +1,9 @@
 //! Scheduler usage by process name and by cgroup, under a bounded set of labels.
 
-mod ranking;
-
 use tracer_common::{Context, Stats, Usage};
 
-use self::ranking::Ranking;
 use super::Families;
+use super::ranking::Ranking;
 use crate::bpf::Features;
 use crate::text::instance;
 use crate::text::units::seconds;
