@@ -165,7 +165,8 @@ impl Assembly {
             return;
         }
         self.refresh_host();
-        let reports = self.scanning.release(&mut self.naming, |scan, left_out| {
+        let pods = self.status.pod_names();
+        let reports = self.scanning.release(&mut self.naming, &pods, |scan, left_out| {
             self.status.drops.add(Dropped::TooManyWaiters, left_out);
             self.assembler.observe_scan(scan, &self.host)
         });

@@ -10,8 +10,9 @@ use tracer_common::{
 use super::Status;
 use crate::bpf::Shared;
 use crate::detect::{Observation, SpanKey, Storm, spin_reason};
-use crate::incident::{DYING_OF_SIGNAL, Frame, Task, bare_function};
+use crate::incident::{DYING_OF_SIGNAL, Frame, Owner, Task, bare_function};
 use crate::kernel::names;
+use crate::kernel::pods::PodNames;
 use crate::symbols::kernel::KernelSymbols;
 use crate::symbols::own_frames;
 use crate::text::instance;
@@ -49,6 +50,10 @@ pub fn name(
     (name, handler)
 }
 
+pub fn owner(cgroup: Option<&str>, pods: &PodNames) -> Owner {
+    cgroup.map(|path| pods.owner(path)).unwrap_or_default()
+}
+
 pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> Observation {
     let span = &record.span;
     let cgroup = names::cgroup(&record.cgroup);
@@ -57,7 +62,7 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
         tid: record.tid,
         comm: names::comm(record.comm),
         process: names::comm(record.process),
-        owner: cgroup.as_deref().map(|path| status.pod_names().owner(path)).unwrap_or_default(),
+        owner: owner(cgroup.as_deref(), &status.pod_names()),
         cgroup,
         exe: None,
     };

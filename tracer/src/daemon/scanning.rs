@@ -13,6 +13,7 @@ use crate::detect::scan::{Lock, Scan};
 use crate::detect::{LockWaits, Observation, ScanSchedule};
 use crate::incident::{Frame, WaitReason, bare_function};
 use crate::kernel;
+use crate::kernel::pods::PodNames;
 
 pub struct Scanning {
     schedule: ScanSchedule,
@@ -62,6 +63,7 @@ impl Scanning {
     pub fn release<T>(
         &mut self,
         naming: &mut Naming,
+        pods: &PodNames,
         judge: impl FnOnce(&Scan, u64) -> T,
     ) -> Option<T> {
         let (_, raw) = self.held.take_if(|(came_at, raw)| {
@@ -70,19 +72,20 @@ impl Scanning {
         })?;
         let used_ns = kernel::thread_cpu_ns();
         let RawScan { left_out, cost_ns, .. } = raw;
-        let outcome = judge(&name(raw, naming), left_out);
+        let outcome = judge(&name(raw, naming, pods), left_out);
         self.schedule.finish(kernel::now_ns(), cost_ns + kernel::thread_cpu_ns() - used_ns);
         Some(outcome)
     }
 }
 
-fn name(RawScan { mut scan, unnamed, .. }: RawScan, naming: &mut Naming) -> Scan {
+fn name(RawScan { mut scan, unnamed, .. }: RawScan, naming: &mut Naming, pods: &PodNames) -> Scan {
     let mut stacks: HashMap<*const [u64], Arc<[Frame]>> = HashMap::new();
     for (each, raw) in scan.tasks.iter_mut().zip(&unnamed) {
         let symbols = &mut naming.symbols;
         each.name = decode::name(&raw.origin, raw.compat, &each.task.comm, symbols).0;
         let stack = stacks.entry(Arc::as_ptr(&raw.stack));
         each.stack = stack.or_insert_with(|| symbols.stack_off_cpu(&raw.stack).into()).clone();
+        each.task.owner = decode::owner(each.task.cgroup.as_deref(), pods);
         each.lock = lock_by_stack(each.lock, &each.stack);
     }
     scan

@@ -64,6 +64,7 @@ impl Collector {
                 comm: names::comm(snapshot.comm),
                 process: names::comm(snapshot.process),
                 cgroup: names::cgroup(&snapshot.cgroup),
+                ..Task::default()
             },
             kind: snapshot.origin.kind,
             name: String::new(),
