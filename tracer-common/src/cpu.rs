@@ -55,6 +55,8 @@ pub struct Cpu {
     pub turn: Turn,
     /// How often each softirq had run, at the last sample that found one.
     pub softirq_counts: [u32; SOFTIRQS],
+    /// The kernel time that samples have found, and that the profile has not been sent yet.
+    pub(crate) unprofiled_ns: u64,
     pub stats: Stats,
     pub(crate) watches: [Watch; WATCHES],
     /// Room for code that runs with interrupts off, which alone may use it.

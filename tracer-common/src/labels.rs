@@ -107,5 +107,7 @@ labels! {
         TableFull = "table_full",
         /// A work item started whose time of queueing was not known.
         WorkQueued = "work_queued",
+        /// The daemon took no samples for the profile for so long that a CPU gave up its backlog.
+        Profile = "profile",
     }
 }

@@ -11,6 +11,7 @@ mod cpu;
 mod hardirq;
 mod histogram;
 mod labels;
+mod profile;
 mod record;
 pub mod recording;
 mod sampler;
@@ -28,7 +29,10 @@ pub use cpu::{Cpu, Machine, SOFTIRQS, Task};
 pub use hardirq::{Hardirq, InterruptLoad, Share, is_nmi};
 pub use histogram::{BUCKETS, Histogram};
 pub use labels::{After, Class, Context, Kind, Loss, Request, SwitchReason};
-pub use record::{CgroupPath, Comm, Event, KERNEL_FRAMES, Record, USER_FRAMES, before_slash};
+pub use profile::ProfileSample;
+pub use record::{
+    CgroupPath, Clues, Comm, Event, KERNEL_FRAMES, Record, USER_FRAMES, before_slash,
+};
 pub use sampler::{Sample, SamplerClock, SoftirqSample};
 pub use sched::{Departure, Resched, Saved, Waited, flags_before_request};
 pub use serial::Serial;

@@ -54,6 +54,19 @@ impl CgroupPath {
     pub const LONGEST_NAME: usize = 256;
 }
 
+/// What can explain a long span, and what the daemon could not read later without waiting for it.
+/// A field that is 0 is not known.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Clues {
+    /// The inode of the file that is open as `descriptor`.
+    pub inode: u64,
+    /// The first argument of the syscall, which for many calls is a file descriptor.
+    pub descriptor: u32,
+    /// The mounts in the task's mount namespace.
+    pub mounts: u32,
+}
+
 /// Each record is cumulative and self-contained, so that losing one loses no incident.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +84,8 @@ pub struct Record {
     /// The name of the thread-group leader.
     pub process: Comm,
     pub cgroup: CgroupPath,
+    /// Only a record with stacks has any.
+    pub clues: Clues,
     pub kernel_stack: [u64; KERNEL_FRAMES],
     pub user_stack: [u64; USER_FRAMES],
 }

@@ -70,6 +70,18 @@ pub struct Layout {
     /// The random state from which each syscall takes the offset of its stack, if the task has it.
     pub task_kstack_offset: u32,
 
+    // What only the clues of a record need. The first of each chain is 0 if the kernel lacks a link.
+    pub task_files: u32,
+    pub files_table: u32,
+    pub table_size: u32,
+    pub table_files: u32,
+    pub file_inode: u32,
+    pub inode_number: u32,
+    pub regs_first_argument: u32,
+    pub task_namespaces: u32,
+    pub namespaces_mount: u32,
+    pub namespace_mounts: u32,
+
     // What only a scan of the tasks reads. `tracer-ebpf/src/locks.rs` says which kernel has which.
     pub task_on_cpu: u32,
     pub task_cpu: u32,
@@ -150,6 +162,8 @@ pub struct Settings {
     /// The general limit on kernel time.
     pub limit_ns: u64,
     pub period_ns: u64,
+    /// A sample of the profile stands for at least this much kernel time.
+    pub profile_weight_ns: u64,
     /// Beyond this many unread bytes, the ring takes only records of very long spans.
     pub ring_crowded_bytes: u64,
     /// The functions through which a user page fault enters; empty where symbols are hidden.

@@ -14,6 +14,7 @@
 
 mod alarm;
 mod cgroup;
+mod clues;
 mod command;
 mod hardirq;
 mod hook;
@@ -21,6 +22,7 @@ mod kvm;
 mod locks;
 mod maps;
 mod memory;
+mod profile;
 mod record;
 mod recording;
 mod resched;

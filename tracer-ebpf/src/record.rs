@@ -7,10 +7,10 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::bpf_get_stack;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::RingBuf;
-use tracer_common::{Event, Loss, Record, Serial, Span, Stats, copy_words};
+use tracer_common::{Clues, Event, Loss, Record, Serial, Span, Stats, copy_words};
 
 use crate::task::Task;
-use crate::{cgroup, command, maps};
+use crate::{cgroup, clues, command, maps};
 
 /// Sized by the loader.
 #[map]
@@ -18,7 +18,7 @@ static RECORDS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 
 /// The depth of the stack written to `frames`, or `None` if the kernel refused.
 #[inline(always)]
-fn walk<const N: usize>(context: *mut c_void, frames: &mut [u64; N], flags: u64) -> Option<u8> {
+pub fn walk<const N: usize>(context: *mut c_void, frames: &mut [u64; N], flags: u64) -> Option<u8> {
     // SAFETY: the buffer has the size given.
     let bytes = unsafe {
         bpf_get_stack(context, frames.as_mut_ptr().cast(), size_of_val(frames) as u32, flags)
@@ -102,12 +102,14 @@ pub fn emit_with(
     cgroup::read_path(task, &mut record.cgroup);
     record.kernel_depth = 0;
     record.user_depth = 0;
+    copy_words(&Clues::default(), &mut record.clues);
     if let Some(context) = context {
         match walk(context, &mut record.kernel_stack, 0) {
             Some(depth) => record.kernel_depth = depth,
             None => stats.lose(Loss::Stack),
         }
         if !task.is_kernel_only() {
+            clues::read(task, &mut record.clues);
             record.user_depth =
                 walk(context, &mut record.user_stack, BPF_F_USER_STACK.into()).unwrap_or(0);
         }

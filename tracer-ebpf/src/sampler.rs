@@ -1,5 +1,5 @@
-//! The sampler, on a cpu-clock perf event for each CPU. It yields stacks and live reports, and finds
-//! the spans that have no entry hook. It reads the running task and this CPU's slot.
+//! The sampler, on a cpu-clock perf event for each CPU. It yields stacks, live reports and the
+//! profile, and finds the spans that have no entry hook. It reads the running task and this CPU's slot.
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated::bpf_get_stack;
@@ -14,7 +14,7 @@ use tracer_common::{
 use crate::hook::{Kernel, on_this_task};
 use crate::memory::{layout, read_word};
 use crate::task::Task;
-use crate::{alarm, serial};
+use crate::{alarm, profile, serial};
 
 /// Whether the timer interrupted kernel code, which alone has a kernel stack; else an errno.
 #[inline(always)]
@@ -130,6 +130,9 @@ fn kspan_sample(context: PerfEventContext) -> u32 {
             cpu.sampler.timer_ns = cpu.sampler.last_ns;
             cpu.sampler.throttled = is_throttled(&context).into();
             alarm::raise_if_held(kernel.cpu(), &cpu.sampler);
+            if in_kernel {
+                profile::add_sample(&context, cpu, kernel);
+            }
         }
         Err(errno) => {
             cpu.stats.lose(Loss::Stack);

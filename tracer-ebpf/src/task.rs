@@ -238,6 +238,11 @@ impl Registers {
             && self.syscall() != Some(layout!(yield_number).into())
     }
 
+    #[inline(always)]
+    pub fn first_argument(self) -> u64 {
+        self.0.field(layout!(regs_first_argument))
+    }
+
     /// Whether an `ioctl` is `KVM_RUN`.
     #[inline(always)]
     pub fn asks_for_kvm_run(self) -> bool {

@@ -5,6 +5,7 @@ mod hooks;
 mod interrupt_budget;
 mod missed;
 mod plan;
+mod profile;
 mod proof;
 mod recorder;
 mod ring;
@@ -28,6 +29,7 @@ pub use self::hooks::{Hook, HookOff};
 use self::hooks::{Hooks, Selection};
 use self::interrupt_budget::InterruptBudget;
 pub use self::missed::MissedRuns;
+pub use self::profile::ProfileRing;
 pub use self::proof::Proof;
 pub use self::recorder::{RecordedCounts, Recorder, SiteRing};
 pub use self::ring::Ring;
@@ -174,6 +176,10 @@ impl Probes {
     /// `None` if the kernel allows no scan of its tasks, which the hooks then show.
     pub fn take_scanner(&mut self) -> Option<TaskScanner> {
         self.hooks.scanner.take()
+    }
+
+    pub fn take_profile_ring(&mut self) -> Result<ProfileRing> {
+        ProfileRing::take(&mut self.ebpf)
     }
 
     pub fn take_alarms(&mut self) -> Result<[Alarm; 2]> {

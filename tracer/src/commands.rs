@@ -6,6 +6,7 @@ mod compare;
 mod graph;
 mod incidents;
 mod manual;
+mod paths;
 mod record;
 mod run;
 mod selftest;
@@ -31,6 +32,8 @@ pub enum Command {
     Selftest(selftest::Selftest),
     /// Read stored incidents
     Incidents(Box<incidents::Incidents>),
+    /// Show which kernel paths take the most time, however short their spans are
+    Paths(Box<paths::Paths>),
     /// Show a running daemon's open spans, incidents and scheduler figures
     Top(top::Top),
     /// Say in one line whether there is a lockup: exit with 0 if not, 1 if so, and 2 if unknown
@@ -54,6 +57,7 @@ impl Command {
             Self::Check(check) => check.run(),
             Self::Selftest(command) => selftest::run(&command),
             Self::Incidents(incidents) => incidents.run(),
+            Self::Paths(paths) => block_on(paths.run()),
             Self::Top(top) => block_on(top.run()),
             Self::Status(status) => status.run(),
             Self::Record(record) => block_on(record.run()),
@@ -68,6 +72,7 @@ impl Command {
         match self {
             Self::Trace(trace) if trace.child.is_given() => child::KSPAN_FAILED,
             Self::Record(record) if record.child.is_given() => child::KSPAN_FAILED,
+            Self::Paths(paths) if paths.child.is_given() => child::KSPAN_FAILED,
             Self::Status(_) => status::CANNOT_TELL,
             _ => 1,
         }

@@ -15,7 +15,9 @@ use crate::bpf::{Features, Mode};
 use crate::incident::Format;
 use crate::kernel;
 use crate::policy::value::{self, Interval};
-use crate::policy::{DEFAULT_RULES, Filter, Limits, OwnerFilter, Patterns, Policy, Watch, watch};
+use crate::policy::{
+    DEFAULT_PERIOD_NS, DEFAULT_RULES, Filter, Limits, OwnerFilter, Patterns, Policy, Watch, watch,
+};
 use crate::store::{DEFAULT_STATE_DIR, Storage};
 use crate::web::{ListenAddress, Web};
 
@@ -213,6 +215,7 @@ impl Config {
                 filter,
                 watches,
                 sample_nohz_full: flags.sample_nohz_full || file.sample_nohz_full,
+                max_period_ns: DEFAULT_PERIOD_NS,
             },
             duration: flags.duration.or(file.duration).map(|interval| interval.0),
             format: flags.format.or(file.format).unwrap_or_default(),

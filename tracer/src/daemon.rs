@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! reader -> assembly -> publisher -> each sink        upkeep        pods
-//!           |     |
-//!      symbols   scanner
+//!           |     |         |
+//!      symbols   scanner  reasons
 //! ```
 //!
 //! Each hands on through a queue that never blocks, so a slow symbol look-up or a stuck disk
@@ -17,9 +17,12 @@ mod memory;
 pub mod metrics;
 mod naming;
 mod pods;
+mod profiles;
 mod publisher;
 mod queue;
 mod reader;
+mod reasons;
+mod sampling;
 mod scanner;
 mod scanning;
 pub mod sinks;
@@ -42,6 +45,8 @@ use tracer_common::Stats;
 use self::assembly::Assembly;
 use self::evacuation::Evacuation;
 use self::naming::Naming;
+use self::reasons::Reasons;
+use self::sampling::Sampling;
 use self::scanning::Scanning;
 use self::sinks::Sink;
 pub use self::snapshot::{Recent, Snapshot};
@@ -213,9 +218,13 @@ impl Watchdog {
                 publisher::drain(sink, &unwritten, &hung_up, &status)
             })?;
         }
+        let (reasons, questions) = Reasons::new();
+        // Nothing waits for this thread at the end, since a look-up may be stuck.
+        Threads::new()
+            .spawn("reasons", &symbols::user::CAPABILITIES, move || reasons::run(&questions))?;
         let shared = status.clone();
         pipeline.spawn("publish", &symbols::user::CAPABILITIES, move || {
-            publisher::run(&unpublished, &outlets, &shared)
+            publisher::run(&unpublished, &outlets, reasons, &shared)
         })?;
 
         let (symbol_requests, requested) = crossbeam_channel::unbounded();
@@ -234,8 +243,15 @@ impl Watchdog {
         Threads::new().spawn("scan", &[Capability::CAP_BPF], move || {
             scanner::run(scanner.as_ref(), &requested, &answers, &shared)
         })?;
-        let assembly =
-            Assembly::new(naming, Scanning::new(scan_requests), fold, reports, status.clone());
+        let sampling = Sampling::new(probes.take_profile_ring()?);
+        let assembly = Assembly::new(
+            naming,
+            Scanning::new(scan_requests),
+            sampling,
+            fold,
+            reports,
+            status.clone(),
+        );
         let suspects = upkeep_requests.clone();
         pipeline.spawn("assemble", &[], move || {
             assembly.run(&unassembled, &symbol_answers, &scans, &suspects)

@@ -5,6 +5,7 @@ pub mod chains;
 mod generic;
 mod judge;
 mod observation;
+pub mod paths;
 pub mod profile;
 mod repeats;
 pub mod scan;

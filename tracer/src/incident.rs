@@ -23,6 +23,8 @@ pub use self::waiting::{
 pub const SCHEMA: u32 = 1;
 /// The name of a frame that cannot be resolved.
 pub const UNRESOLVED: &str = "[unresolved]";
+/// What stands for the frames of samples that have lost them all.
+pub const OTHER_STACKS: &str = "[other stacks]";
 /// What stands for the culprit of an incident that has none.
 pub const UNKNOWN_CULPRIT: &str = "unknown";
 /// The length at which a stretch is slow, unless the settings say otherwise.
@@ -133,11 +135,18 @@ pub enum Trigger {
     Function,
     /// Tasks waited too long for a kernel lock
     Blocked,
+    /// Short spans of one path kept a CPU too busy
+    Sustained,
 }
 
 impl Trigger {
     pub fn label(self) -> &'static str {
         self.into()
+    }
+
+    /// Whether its record has the times of one span, and not those of many, of a wait or of a call.
+    pub fn judges_one_span(self) -> bool {
+        matches!(self, Self::KernelTime | Self::TotalTime | Self::NoTicks)
     }
 
     /// The time that this trigger judges, of the three that a record has: the stretch, the total
@@ -249,6 +258,9 @@ pub struct Incident {
     pub preemptions: u64,
     /// The limit that was passed.
     pub limit_ns: u64,
+    /// With the trigger `sustained`, the share of a CPU that was passed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_share: Option<f64>,
     /// The reason given by the rule that applied.
     pub rule: Option<String>,
     /// No CPU was sampled during the unsampled time, as when a host pauses its guest.
@@ -268,6 +280,9 @@ pub struct Incident {
     /// Heaviest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hot: Vec<Hot>,
+    /// What makes the path long, in sentences. It is looked up after the verdict.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub why: Option<String>,
     /// Set if its task only waited for another.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waits_for: Option<WaitsFor>,
@@ -314,8 +329,15 @@ impl Incident {
 
     /// Whether the figures on preemption mean anything for it.
     pub fn counts_preemptions(&self) -> bool {
-        !matches!(self.trigger, Trigger::IrqStorm | Trigger::Function | Trigger::Blocked)
-            && self.kind != Kind::Hardirq
+        self.trigger.judges_one_span() && self.kind != Kind::Hardirq
+    }
+
+    /// Whether at least half of the samples are under one of these functions.
+    pub fn is_mostly_in(&self, functions: &[&str]) -> bool {
+        let is_listed = |frame: &Arc<str>| functions.contains(&bare_function(frame));
+        let matching = self.stacks.iter().filter(|stack| stack.frames.iter().any(is_listed));
+        let samples: u64 = matching.map(|stack| stack.samples).sum();
+        samples > 0 && samples * 2 >= self.samples()
     }
 
     /// The time that passed the limit.

@@ -14,6 +14,14 @@ pub use self::rules::{DEFAULT_RULES, Effect, Rule, Subject};
 use self::value::Interval;
 pub use self::watch::Watch;
 
+/// Tasks take turns on a CPU in cycles of whole ticks, such as 8, 12 or 24 ms. A period close to a
+/// multiple of the cycle would miss the same task many times in a row, so each is a little odd.
+pub const fn odd_period_ns(round_ns: u64) -> u64 {
+    round_ns / 1000 * 856
+}
+
+pub const DEFAULT_PERIOD_NS: u64 = odd_period_ns(25_000_000);
+
 /// How finely the programs look.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resolution {
@@ -47,6 +55,8 @@ pub struct Policy {
     pub filter: Filter,
     pub watches: Vec<Watch>,
     pub sample_nohz_full: bool,
+    /// The sampler's period, unless a small limit calls for a shorter one.
+    pub max_period_ns: u64,
 }
 
 impl Policy {
@@ -56,9 +66,17 @@ impl Policy {
         rule.map_or(Effect::of(self.limits), |rule| rule.effect(self.limits))
     }
 
+    /// The effect that limits the share of a sample's path, if there is one.
+    pub fn share_limit(&self, subject: &Subject) -> Option<Effect> {
+        // Nearly every sample fails this, which spares it the rules that only ignore.
+        self.rules.iter().find(|rule| rule.max_share.is_some() && rule.matches(subject))?;
+        Some(self.effect(subject)).filter(|effect| !effect.ignore)
+    }
+
     /// The smallest value of each limit, among the general ones and those of the rules.
     pub fn strictest_limits(&self) -> Limits {
-        let of_rules = self.rules.iter().map(|rule| rule.limits(self.limits));
+        let for_spans = self.rules.iter().filter(|rule| !rule.only_limits_a_share());
+        let of_rules = for_spans.map(|rule| rule.limits(self.limits));
         of_rules.fold(self.limits, |least, limits| Limits {
             max_kernel_ns: least.max_kernel_ns.min(limits.max_kernel_ns),
             lockup_ns: least.lockup_ns.min(limits.lockup_ns),
@@ -72,9 +90,7 @@ impl Policy {
         let strictest = self.strictest_limits();
         let kernel_ns = strictest.slow_ns();
         let total_ns = strictest.max_total_ns;
-        // Tasks take turns on a CPU in cycles of whole ticks, such as 8, 12 or 24 ms. A period close
-        // to a multiple of the cycle would miss the same task many times in a row.
-        let period_ns = ((kernel_ns / 4).min(25_000_000) / 1000 * 856).max(1_000_000);
+        let period_ns = odd_period_ns(kernel_ns / 4).min(self.max_period_ns).max(1_000_000);
         Resolution {
             threshold_ns: kernel_ns.min(total_ns) / 4,
             limit_ns: self.limits.max_kernel_ns,
@@ -104,6 +120,7 @@ impl Policy {
             filter: Filter::default(),
             watches: Vec::new(),
             sample_nohz_full: false,
+            max_period_ns: DEFAULT_PERIOD_NS,
         }
     }
 }

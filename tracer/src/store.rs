@@ -7,12 +7,15 @@ mod lock;
 mod moment;
 mod order;
 mod overview;
+pub mod paths;
 mod query;
 mod reader;
 mod segment;
+mod span_filter;
 pub mod summary;
 #[cfg(test)]
 mod tests;
+mod typed;
 mod writer;
 
 use std::path::PathBuf;
@@ -22,6 +25,7 @@ pub use self::order::Order;
 pub use self::overview::{CulpritGroup, Overview};
 pub use self::query::Query;
 pub use self::reader::{Ambiguous, Page, Reader};
+pub use self::span_filter::SpanFilter;
 pub use self::writer::Writer;
 
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/kspan";

@@ -11,6 +11,7 @@ mod listen_address;
 mod pages;
 mod parameters;
 mod passwords;
+mod pprof;
 mod routes;
 mod security;
 pub mod socket;

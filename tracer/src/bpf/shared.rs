@@ -122,6 +122,10 @@ impl Shared {
         self.settings.word(offset_of!(Settings, period_ns)).store(resolution.period_ns, Relaxed);
     }
 
+    pub(super) fn set_profile_weight(&self, least_ns: u64) {
+        self.settings.word(offset_of!(Settings, profile_weight_ns)).store(least_ns, Relaxed);
+    }
+
     pub fn set_guest_entries_seen(&self) {
         self.settings.word(offset_of!(Settings, guest_entries_seen)).store(1, Relaxed);
     }

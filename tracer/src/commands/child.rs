@@ -1,4 +1,4 @@
-//! The COMMAND of `trace` and `record`, whose status is passed on as `timeout(1)` does.
+//! The COMMAND of `trace`, `paths` and `record`, whose status is passed on as `timeout(1)` does.
 
 use std::ffi::OsString;
 use std::io::ErrorKind;

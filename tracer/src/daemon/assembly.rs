@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam_channel::{Receiver, Sender, select};
-use tracer_common::{Event, Kind, Record};
+use tracer_common::{Clues, Event, Kind, Record};
 
 use super::naming::{Answer, Naming};
+use super::sampling::Sampling;
 use super::scanning::Scanning;
 use super::upkeep::UpkeepRequest;
 use super::{Status, decode};
@@ -16,8 +17,9 @@ use crate::bpf::RawScan;
 use crate::daemon::health::{Dropped, Thread};
 use crate::daemon::metrics::Now;
 use crate::daemon::queue::{Queue, Urgency};
+use crate::detect::paths::Sample;
 use crate::detect::{Assembler, Host, RepeatLimiter, Report, SpanKey, StormDetector};
-use crate::incident::{Incident, Trigger};
+use crate::incident::Incident;
 use crate::kernel;
 use crate::policy::Policy;
 
@@ -29,6 +31,7 @@ pub struct Assembly {
     configured: Arc<Policy>,
     naming: Naming,
     scanning: Scanning,
+    sampling: Sampling,
     /// By CPU.
     storms: Vec<StormDetector>,
     /// `None` if every incident is written.
@@ -44,6 +47,7 @@ impl Assembly {
     pub fn new(
         naming: Naming,
         scanning: Scanning,
+        sampling: Sampling,
         fold: bool,
         reports: Queue<Report>,
         status: Arc<Status>,
@@ -57,6 +61,7 @@ impl Assembly {
             configured,
             naming,
             scanning,
+            sampling,
             storms: (0..storm_cpus).map(|_| StormDetector::default()).collect(),
             limiter: fold.then(RepeatLimiter::default),
             reports,
@@ -114,6 +119,8 @@ impl Assembly {
                 let reader_is_late = self.status.heartbeats.is_late(Thread::Reader);
                 self.tick(reader_is_late || !records.is_empty());
             }
+            let batch = self.sampling.release(&mut self.naming, &self.status);
+            self.observe_samples(batch);
         }
         self.finish();
     }
@@ -174,6 +181,16 @@ impl Assembly {
         self.status.blocking.lock().update(self.host.now_ns, self.assembler.lock_waits());
     }
 
+    /// Adds a batch of samples to the profile, and judges the shares of their paths.
+    fn observe_samples(&mut self, batch: Option<(Vec<Sample>, u64)>) {
+        let Some((samples, until_ns)) = batch else { return };
+        self.status.profiles.add(&samples, until_ns);
+        self.status.kernel_time.lock().add(&samples, until_ns);
+        for report in self.assembler.observe_samples(&samples, until_ns, &self.host) {
+            self.publish(report);
+        }
+    }
+
     /// With `has_backlog`, records may wait in the ring or the queue, and they may be of any span.
     fn tick(&mut self, has_backlog: bool) {
         self.status.heartbeats.beat(Thread::Assembler);
@@ -181,6 +198,7 @@ impl Assembly {
         // A machine often gets its name only after its services have started.
         self.host.name = kernel::host_name();
         self.count_blind_time();
+        self.sampling.take_batch(&self.status.shared);
         let waits = self.assembler.lock_waits();
         self.scanning.follow_sleepers(&self.status.shared, waits, self.assembler.least_block_ns());
         let mut reports = self.read_storms();
@@ -244,6 +262,12 @@ impl Assembly {
             self.observe(&record);
         }
         self.refresh_host();
+        // One batch may be held, and another be in the ring.
+        for _ in 0..2 {
+            self.sampling.take_batch(&self.status.shared);
+            let batch = self.sampling.release_regardless(&mut self.naming, &self.status);
+            self.observe_samples(batch);
+        }
         for report in self.assembler.abandon(&self.host) {
             self.publish(report);
         }
@@ -258,7 +282,7 @@ impl Assembly {
     }
 
     fn note_estimated_length(&self, incident: &Incident) {
-        if incident.estimated && !matches!(incident.trigger, Trigger::IrqStorm | Trigger::Blocked) {
+        if incident.estimated && incident.trigger.judges_one_span() {
             self.note_length(incident.kind, incident.kernel_ns);
         }
     }
@@ -275,7 +299,12 @@ impl Assembly {
 
     /// Its process may be gone by now, and its pid another's, so it gets no user stack.
     fn send_delayed(&self, incident: Incident) {
-        self.send(Report { incident, reached: true, user_addresses: Vec::new() });
+        self.send(Report {
+            incident,
+            reached: true,
+            user_addresses: Vec::new(),
+            clues: Clues::default(),
+        });
     }
 
     fn send(&self, mut report: Report) {

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use tracer_common::{
-    Event, Kind, NAME_EXIT_GROUP, NAME_INTERRUPT, NAME_SIGNAL, Origin, Record, SamplerClock,
-    Stretch, Times,
+    CgroupPath, Clues, Comm, Event, Kind, NAME_EXIT_GROUP, NAME_INTERRUPT, NAME_SIGNAL, Origin,
+    ProfileSample, Record, SamplerClock, Stretch, Times,
 };
 
 use super::Status;
 use crate::bpf::Shared;
+use crate::detect::paths::Sample;
 use crate::detect::{Observation, SpanKey, Storm, spin_reason};
 use crate::incident::{DYING_OF_SIGNAL, Frame, Owner, Task, bare_function};
 use crate::kernel::names;
@@ -54,30 +55,70 @@ pub fn owner(cgroup: Option<&str>, pods: &PodNames) -> Owner {
     cgroup.map(|path| pods.owner(path)).unwrap_or_default()
 }
 
+/// A task without its ids.
+fn task(comm: Comm, process: Comm, cgroup: &CgroupPath, pods: &PodNames) -> Task {
+    let cgroup = names::cgroup(cgroup);
+    Task {
+        comm: names::comm(comm),
+        process: names::comm(process),
+        owner: owner(cgroup.as_deref(), pods),
+        cgroup,
+        ..Task::default()
+    }
+}
+
+/// Where softirqs have no hook, the programs can only guess at the vector. The stack shows it.
+fn with_vector_from(stack: &[Frame], origin: Origin) -> Origin {
+    if origin.kind != Kind::Softirq || !origin.estimated {
+        return origin;
+    }
+    let functions = stack.iter().map(|frame| bare_function(&frame.function));
+    let vector = functions.filter_map(names::softirq_of_handler).next_back();
+    Origin { name: vector.unwrap_or(origin.name), ..origin }
+}
+
+pub fn sample(raw: &ProfileSample, symbols: &mut KernelSymbols, pods: &PodNames) -> Sample {
+    let mut stack = symbols.stack(addresses(raw));
+    if raw.kind == Kind::Softirq {
+        // Below this is whatever the softirq has landed on, which would make each stack unique.
+        let is_its_root = |frame: &Frame| {
+            matches!(bare_function(&frame.function), "handle_softirqs" | "__do_softirq")
+        };
+        stack.truncate(stack.iter().position(is_its_root).map_or(stack.len(), |at| at + 1));
+    }
+    let task =
+        Task { pid: raw.pid, tid: raw.tid, ..task(raw.comm, raw.process, &raw.cgroup, pods) };
+    let origin = Origin { estimated: raw.estimated, ..Origin::new(raw.kind, raw.name) };
+    let origin = with_vector_from(&stack, origin);
+    Sample {
+        at_ns: raw.at_ns,
+        kind: kind(&origin),
+        name: name(&origin, raw.compat, &task.comm, symbols).0,
+        task,
+        cpu: raw.cpu,
+        stack,
+        weight_ns: raw.weight_ns,
+        span_ns: raw.span_ns,
+    }
+}
+
+pub fn addresses(sample: &ProfileSample) -> &[u64] {
+    sample.kernel_stack.get(..sample.kernel_depth.into()).unwrap_or_default()
+}
+
 pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> Observation {
     let span = &record.span;
-    let cgroup = names::cgroup(&record.cgroup);
     let task = Task {
         pid: record.pid,
         tid: record.tid,
-        comm: names::comm(record.comm),
-        process: names::comm(record.process),
-        owner: owner(cgroup.as_deref(), &status.pod_names()),
-        cgroup,
-        exe: None,
+        ..task(record.comm, record.process, &record.cgroup, &status.pod_names())
     };
     let mut stack =
         symbols.stack(record.kernel_stack.get(..record.kernel_depth.into()).unwrap_or_default());
     if span.under_interrupt {
         own_frames::drop_interrupt(&mut stack);
     }
-    let mut origin = span.origin;
-    if origin.kind == Kind::Softirq && origin.estimated {
-        // With no hook, the programs can only guess at the vector.
-        let functions = stack.iter().map(|frame| bare_function(&frame.function));
-        origin.name =
-            functions.filter_map(names::softirq_of_handler).next_back().unwrap_or(origin.name);
-    }
+    let origin = with_vector_from(&stack, span.origin);
     let (name, mut handler) = name(&origin, record.compat, &task.comm, symbols);
     if record.event == Event::Function {
         handler =
@@ -121,6 +162,8 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
             .get(..record.user_depth.into())
             .unwrap_or_default()
             .to_vec(),
+        // A 32-bit call has its arguments in other registers.
+        clues: Clues { inode: if record.compat { 0 } else { record.clues.inode }, ..record.clues },
     }
 }
 
@@ -179,7 +222,6 @@ pub fn storm(storm: &Storm, symbols: &mut KernelSymbols) -> Observation {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use tracer_common::CgroupPath;
 
     use super::*;
 

@@ -3,6 +3,7 @@
 mod blocking;
 mod family;
 mod incidents;
+mod kernel_time;
 mod longest;
 mod ranking;
 mod usage;
@@ -17,6 +18,7 @@ use tracer_common::{After, Class, Context, Kind, Request, Stats, SwitchReason};
 pub use self::blocking::Blocking;
 use self::family::Families;
 pub use self::incidents::{CulpritTime, IncidentMetrics, Now};
+pub use self::kernel_time::KernelTime;
 pub use self::longest::Longest;
 pub use self::usage::UsageMetrics;
 use crate::bpf::Mode;
@@ -29,6 +31,7 @@ pub fn render(status: &Status) -> Result<String> {
     let stats = status.shared.stats();
     let mut families = Families::default();
     spans(&mut families, status, &stats);
+    status.kernel_time.lock().export(&mut families);
     functions(&mut families, status, &stats);
     status.incidents.lock().export(&mut families, Now::read());
     status.blocking.lock().export(&mut families, crate::kernel::now_ns());

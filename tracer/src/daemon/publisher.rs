@@ -1,4 +1,4 @@
-//! Adds user stacks and the paths of programs, and hands each record to every sink.
+//! Adds user stacks, the paths of programs and reasons, and hands each record to every sink.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, select};
 use super::Status;
 use crate::daemon::health::{Dropped, Thread};
 use crate::daemon::queue::{Queue, Urgency};
+use crate::daemon::reasons::Reasons;
 use crate::daemon::sinks::{IDLE, Sink};
 use crate::detect::Report;
 use crate::incident::{Incident, State, UNRESOLVED};
@@ -55,12 +56,13 @@ impl UserStacks {
 pub fn run(
     reports: &Receiver<Report>,
     outlets: &[(Dropped, Queue<Arc<Incident>>)],
+    mut reasons: Reasons,
     status: &Status,
 ) {
     let mut user_stacks = UserStacks::default();
     loop {
         status.heartbeats.beat(Thread::Publisher);
-        let report = match reports.recv_timeout(Duration::from_secs(1)) {
+        let mut report = match reports.recv_timeout(Duration::from_secs(1)) {
             Ok(report) => report,
             Err(RecvTimeoutError::Timeout) => continue,
             Err(RecvTimeoutError::Disconnected) => return,
@@ -68,6 +70,8 @@ pub fn run(
         // The further behind, the less each record may wait.
         let wait = USER_STACK_WAIT / (1 + reports.len() as u32).saturating_pow(2);
         let urgency = Urgency::of(&report);
+        // This comes first, since it is quick, and a file may soon be closed.
+        reasons.explain(&mut report.incident, report.clues, wait);
         let incident = Arc::new(user_stacks.complete(report, wait));
         for (loss, outlet) in outlets {
             if !outlet.offer(incident.clone(), urgency) {

@@ -10,7 +10,10 @@ use tracer_common::{Kind, Loss, Stats};
 
 use crate::bpf::{Features, Probes, Shared, Watched};
 use crate::daemon::health::{Dropped, Drops, Finding, Heartbeats, Thread};
-use crate::daemon::metrics::{Blocking, CulpritTime, IncidentMetrics, Longest, UsageMetrics};
+use crate::daemon::metrics::{
+    Blocking, CulpritTime, IncidentMetrics, KernelTime, Longest, UsageMetrics,
+};
+use crate::daemon::profiles::Profiles;
 use crate::incident::{Incident, Severity};
 use crate::kernel::cpus;
 use crate::kernel::pods::PodNames;
@@ -52,6 +55,8 @@ pub struct Status {
     pub(super) longest: Mutex<Longest>,
     pub(super) blocking: Mutex<Blocking>,
     pub(super) usage: Mutex<UsageMetrics>,
+    pub(super) kernel_time: Mutex<KernelTime>,
+    pub profiles: Profiles,
     /// Signalled whenever a sink fails.
     pub(super) sink_failed: tokio::sync::Notify,
     pub(super) heartbeats: Heartbeats,
@@ -89,6 +94,8 @@ impl Status {
             longest: Mutex::default(),
             blocking: Mutex::default(),
             usage: Mutex::new(UsageMetrics::new(features)),
+            kernel_time: Mutex::default(),
+            profiles: Profiles::new(),
             sink_failed: tokio::sync::Notify::new(),
             heartbeats: Heartbeats::new(),
         }

@@ -9,6 +9,7 @@ mod raised;
 mod spin;
 mod storm;
 mod stretch;
+mod sustained;
 #[cfg(test)]
 mod tests;
 mod track;
@@ -17,16 +18,18 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tracer_common::Event;
+use tracer_common::{Clues, Event};
 
 use self::blocked::Blocked;
 pub use self::blocked::LockWaits;
 use self::occupants::Occupants;
 use self::raised::Ids;
 use self::storm::RaisedStorm;
+use self::sustained::Sustained;
 use self::track::{Memory, Track};
 use super::chains::Chains;
 use super::judge::Judge;
+use super::paths::Sample;
 use super::scan::Scan;
 use super::{Observation, SpanKey, Storm};
 use crate::incident::{Incident, State};
@@ -75,6 +78,7 @@ pub struct Report {
     pub reached: bool,
     /// The user stack, still to be resolved.
     pub user_addresses: Vec<u64>,
+    pub clues: Clues,
 }
 
 pub struct Assembler {
@@ -87,6 +91,7 @@ pub struct Assembler {
     storms: HashMap<u32, RaisedStorm>,
     occupants: Occupants,
     blocked: Blocked,
+    sustained: Sustained,
     /// Spans that were given up to make room for others.
     pub crowded_out: u64,
 }
@@ -102,6 +107,7 @@ impl Assembler {
             storms: HashMap::new(),
             occupants: Occupants::default(),
             blocked: Blocked::default(),
+            sustained: Sustained::default(),
             crowded_out: 0,
         }
     }
@@ -177,6 +183,18 @@ impl Assembler {
         reports
     }
 
+    /// Opens, updates or closes the `sustained` incidents. `samples` are all that were taken since
+    /// the last call, up to `until_ns`.
+    pub fn observe_samples(
+        &mut self,
+        samples: &[Sample],
+        until_ns: u64,
+        host: &Host,
+    ) -> Vec<Report> {
+        self.crowded_out += self.sustained.add(samples, until_ns, &self.judge.policy, host);
+        self.sustained.judge(&mut self.ids, host)
+    }
+
     pub fn lock_waits(&self) -> LockWaits {
         self.blocked.lock_waits()
     }
@@ -238,7 +256,11 @@ impl Assembler {
             Some(incident)
         });
         let storms = self.storms.values().map(|storm| storm.open_incident(host));
-        spans.chain(storms).chain(self.blocked.open(host)).collect()
+        spans
+            .chain(storms)
+            .chain(self.blocked.open(host))
+            .chain(self.sustained.open(host))
+            .collect()
     }
 
     /// The last records, at shutdown.
@@ -252,6 +274,7 @@ impl Assembler {
         let storms = self.storms.drain().map(|(_, mut storm)| storm.report(State::Abandoned, host));
         reports.extend(storms);
         reports.extend(self.blocked.abandon(host));
+        reports.extend(self.sustained.abandon(host));
         reports
     }
 

@@ -1,6 +1,6 @@
 //! What one BPF record says, with names in place of its numbers and addresses.
 
-use tracer_common::{Event, Kind, Times};
+use tracer_common::{Clues, Event, Kind, Times};
 
 use crate::incident::{Frame, Task, UNRESOLVED, bare_function};
 
@@ -51,6 +51,7 @@ pub struct Observation {
     /// Leaf first.
     pub stack: Vec<Frame>,
     pub user_addresses: Vec<u64>,
+    pub clues: Clues,
 }
 
 impl Observation {
@@ -74,6 +75,7 @@ impl Observation {
             unresponsive_cpu: None,
             stack: Vec::new(),
             user_addresses: Vec::new(),
+            clues: Clues::default(),
         }
     }
 

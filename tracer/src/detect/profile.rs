@@ -5,12 +5,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::generic::is_generic;
-use crate::incident::{CallTree, Frame, Hot, Stack};
+use crate::incident::{CallTree, Frame, Hot, OTHER_STACKS, Stack};
 
 /// Beyond this many distinct stacks, the lightest lose their leaves until half as many are left.
 const MAX_STACKS: usize = 128;
-/// What stands for the frames of samples that have lost them all.
-const OTHER: &str = "[other stacks]";
 const MAX_HOT: usize = 5;
 
 #[derive(Clone, Debug, Default)]
@@ -25,6 +23,11 @@ struct Seen<'a> {
 }
 
 impl Profile {
+    /// All of these stacks, however many there are.
+    pub fn of(stacks: &[Stack]) -> Self {
+        Self(CallTree::of(stacks))
+    }
+
     pub fn add(&mut self, frames: &[Frame]) {
         if !frames.is_empty() {
             self.0.add(frames, 1);
@@ -53,7 +56,7 @@ impl Profile {
     pub fn stacks(&self) -> Vec<Stack> {
         let mut stacks = self.0.stacks();
         for stack in stacks.iter_mut().filter(|stack| stack.frames.is_empty()) {
-            stack.frames = vec![OTHER.into()];
+            stack.frames = vec![OTHER_STACKS.into()];
             stack.offsets = vec![0];
         }
         stacks

@@ -10,7 +10,7 @@ use tracer_common::Kind;
 pub use self::advice::{advice, suggested_rule};
 pub use self::length::{ABANDONED_NOTE, length, stretch_note};
 use super::{DYING_OF_SIGNAL, Incident, Severity, State, Trigger};
-use crate::text::units::readable;
+use crate::text::units::{percent, readable};
 
 /// Who, in what, and how long.
 pub fn sentence(incident: &Incident) -> String {
@@ -21,20 +21,26 @@ pub fn sentence(incident: &Incident) -> String {
         _ if task.comm == task.process => format!("{} (pid {})", task.comm, task.pid),
         _ => format!("{} (pid {}, thread {})", task.process, task.pid, task.comm),
     };
-    let is_about_waiting = incident.waits_for.is_some() || incident.trigger == Trigger::Blocked;
+    let is_about_a_stretch = incident.waits_for.is_none()
+        && !matches!(incident.trigger, Trigger::Blocked | Trigger::Sustained);
     let what = match kind {
         Kind::Syscall => format!("in syscall {name}"),
         Kind::Hardirq => format!("in interrupt {name}"),
         Kind::Softirq => format!("in softirq {name}"),
         Kind::Work => format!("in work item {name}"),
-        Kind::Kthread if is_about_waiting => "in a kernel thread".to_owned(),
-        Kind::Kthread => "without sleeping".to_owned(),
+        Kind::Kthread if is_about_a_stretch => "without sleeping".to_owned(),
+        Kind::Kthread => "in a kernel thread".to_owned(),
         Kind::Fault => "in a page fault".to_owned(),
         Kind::Return if name == DYING_OF_SIGNAL => "dying of a signal".to_owned(),
         Kind::Return => format!("on its way back from {name}"),
     };
     if let Some(sentence) = waiting::sentence(incident, &who, &what) {
         return sentence;
+    }
+    if incident.trigger == Trigger::Sustained {
+        let share = share_of_a_cpu(incident);
+        let wall = readable(incident.wall_ns);
+        return format!("short spans {what}, most of all from {who}, took {share} for {wall}");
     }
     let about =
         if incident.estimated && incident.state != State::Abandoned { "about " } else { "" };
@@ -52,7 +58,7 @@ pub fn sentence(incident: &Incident) -> String {
         ),
         Trigger::NoTicks => format!("{about}{} with no timer tick", readable(incident.kernel_ns)),
         Trigger::Function => format!("{} in one watched call,", readable(incident.kernel_ns)),
-        Trigger::KernelTime | Trigger::Blocked => {
+        Trigger::KernelTime | Trigger::Blocked | Trigger::Sustained => {
             format!("{about}{}", readable(incident.kernel_ns))
         }
     };
@@ -62,6 +68,10 @@ pub fn sentence(incident: &Incident) -> String {
         State::Abandoned => "had spent at least",
     };
     format!("{who} {verb} {time} {what}")
+}
+
+fn share_of_a_cpu(incident: &Incident) -> String {
+    format!("{} of a CPU", percent(incident.kernel_ns as f64 / incident.wall_ns.max(1) as f64))
 }
 
 /// The sentence, with the severity, whether it is still running, and the culprit.
@@ -94,12 +104,15 @@ pub fn headline(incident: &Incident) -> String {
 /// The parts of the wall time that are not zero, each with its name.
 pub fn wall_parts(incident: &Incident) -> Vec<(&'static str, u64)> {
     let storm = incident.trigger == Trigger::IrqStorm;
+    let is_sustained = incident.trigger == Trigger::Sustained;
+    let rest_ns = incident.wall_ns.saturating_sub(incident.total_kernel_ns);
     let parts = [
         (if storm { "in interrupts" } else { "on CPU" }, incident.total_kernel_ns),
         ("waiting for a CPU", incident.runqueue_ns),
         ("asleep", incident.sleep_ns),
         (if storm { "left for tasks" } else { "interrupted" }, incident.interrupted_ns),
         ("stolen by the hypervisor", incident.stolen_ns),
+        ("left for tasks", if is_sustained { rest_ns } else { 0 }),
     ];
     parts.into_iter().filter(|(_, ns)| *ns > 0).collect()
 }
@@ -112,6 +125,15 @@ pub fn hot_functions(incident: &Incident) -> Option<String> {
 }
 
 fn time_lines(incident: &Incident) -> Vec<String> {
+    // Spans on several CPUs can add up to more than the wall time.
+    if let Some(max_share) = incident.max_share {
+        return vec![format!(
+            "{}, in which the spans ran for about {}; the limit is {} of a CPU",
+            readable(incident.wall_ns),
+            readable(incident.kernel_ns),
+            percent(max_share)
+        )];
+    }
     let parts: Vec<_> =
         wall_parts(incident).iter().map(|(name, ns)| format!("{} {name}", readable(*ns))).collect();
     let mut lines = vec![format!("{} = {}", readable(incident.wall_ns), parts.join(" + "))];
@@ -169,6 +191,7 @@ pub fn report(incident: &Incident) -> String {
     let sections = [
         ("cause", Vec::from_iter(waiting::cause_line(incident))),
         ("victims", waiting::victim_lines(incident)),
+        ("why", Vec::from_iter(incident.why.clone())),
         ("wall", time_lines(incident)),
         ("stack", stack_lines(incident)),
         ("hot", Vec::from_iter(hot_functions(incident))),

@@ -121,6 +121,7 @@ impl KernelFeatures {
             layout.task_compat = need("task_struct.thread_info.status")?;
             layout.compat_mask = TS_COMPAT;
             layout.regs_syscall = need("pt_regs.orig_ax")?;
+            layout.regs_first_argument = need("pt_regs.di")?;
             layout.regs_second_argument = need("pt_regs.si")?;
             layout.regs_result = need("pt_regs.ax")?;
             layout.regs_ip = need("pt_regs.ip")?;
@@ -136,6 +137,7 @@ impl KernelFeatures {
             layout.regs_result = need("pt_regs.regs")?;
             layout.regs_second_argument = layout.regs_result + 8;
             layout.regs_original_result = need("pt_regs.orig_x0")?;
+            layout.regs_first_argument = layout.regs_original_result;
             layout.regs_ip = need("pt_regs.pc")?;
             layout.regs_general = 31;
             layout.result_replaces_argument = 1;
@@ -170,6 +172,9 @@ impl KernelFeatures {
             layout.event_interrupts = interrupts;
         }
         find_serials(&mut layout, btf, &structs);
+        // A kernel that lacks one of these only gives fewer reasons.
+        find_open_files(&mut layout, &structs);
+        find_mount_count(&mut layout, &structs);
         let lock_evidence = locks::find(&mut layout, &structs, has_function("rwsem_owner"));
         let v1_controller = cgroups::v1_controller().and_then(|name| {
             Some((name, btf.enum_value("cgroup_subsys_id", &format!("{name}_cgrp_id"))?))
@@ -246,6 +251,25 @@ fn find_serials(layout: &mut Layout, btf: &Btf, structs: &Structs) {
     let in_struct = distance("pcpu_hot", Some("pcpu_hot.preempt_count"));
     layout.cpu_preempt_count = distance("__preempt_count", None).or(in_struct).unwrap_or(0);
     layout.cpu_softirq_counts = distance("kstat", Some("kernel_stat.softirqs")).unwrap_or(0);
+}
+
+fn find_open_files(layout: &mut Layout, structs: &Structs) -> Option<()> {
+    layout.files_table = structs.offset("files_struct.fdt")?;
+    layout.table_size = structs.offset("fdtable.max_fds")?;
+    layout.table_files = structs.offset("fdtable.fd")?;
+    layout.file_inode = structs.offset("file.f_inode")?;
+    layout.inode_number = structs.offset("inode.i_ino")?;
+    layout.task_files = structs.offset("task_struct.files")?;
+    Some(())
+}
+
+fn find_mount_count(layout: &mut Layout, structs: &Structs) -> Option<()> {
+    layout.namespaces_mount = structs.offset("nsproxy.mnt_ns")?;
+    // Before Linux 6.8, the count had the name that the tree of mounts has now.
+    let count = structs.offset("mnt_namespace.nr_mounts");
+    layout.namespace_mounts = count.or(structs.offset("mnt_namespace.mounts"))?;
+    layout.task_namespaces = structs.offset("task_struct.nsproxy")?;
+    Some(())
 }
 
 /// Under FRED, every event enters through one stub, so the return address says nothing.

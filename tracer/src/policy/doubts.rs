@@ -19,6 +19,9 @@ pub fn doubts(policy: &Policy, syscalls: &[&str]) -> Vec<(usize, String)> {
             .each()
             .filter_map(|name| unknown_syscall(rule, name, syscalls))
             .for_each(&mut doubt);
+        if let Some(share) = rule.max_share.filter(|&share| share >= 20.0) {
+            doubt(format!("its max_share means {share} whole CPUs; for a percentage, add a %"));
+        }
         let limits = rule.limits(policy.limits);
         if rule.limits_stretches() && limits.max_kernel_ns > limits.lockup_ns {
             doubt(format!(
@@ -73,6 +76,7 @@ mod tests {
             ("cgroup = '/'\nname = '*'", "matches every span"),
             ("kind = 'syscall'\nname = ['read', 'frob']", "no syscall is named `frob`"),
             ("name = '__x64_sys_munmap'", "did you mean `munmap`"),
+            ("max_share = 50", "means 50 whole CPUs"),
             ("name = 'munamp'", "did you mean `munmap`"),
             ("name = 'read'\nmax_kernel_time = '30s'", "above its lockup_time of 20.0 s"),
         ] {
@@ -90,6 +94,7 @@ mod tests {
             "kind = 'syscall'\nname = 'mun*'",
             "kind = 'return'\nname = 'signal'",
             "name = 'wb_workfn'",
+            "max_share = '90%'",
             "name = 'read'\nmax_kernel_time = '30s'\nlockup_time = '1m'",
         ] {
             assert_eq!(doubts_of(rule), [], "{rule}");

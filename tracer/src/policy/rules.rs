@@ -44,7 +44,10 @@ pub struct Effect {
     pub max_severity: Severity,
     pub ignore: bool,
     pub unless_starving: bool,
+    pub max_share: Option<f64>,
     pub reason: Option<Arc<str>>,
+    /// The [`Rule::label`] of the rule.
+    pub rule: Option<Arc<str>>,
 }
 
 impl Effect {
@@ -55,7 +58,9 @@ impl Effect {
             max_severity: Severity::Lockup,
             ignore: false,
             unless_starving: false,
+            max_share: None,
             reason: None,
+            rule: None,
         }
     }
 }
@@ -81,6 +86,9 @@ impl<'de> Deserialize<'de> for KernelLimit {
 pub struct Rule {
     /// Why the rule exists; incidents that it applies to carry this.
     reason: Option<String>,
+    /// Where it is written, such as `rule 2 of db.toml`.
+    #[serde(skip)]
+    pub place: String,
 
     #[serde(deserialize_with = "triggers")]
     trigger: Patterns,
@@ -102,6 +110,8 @@ pub struct Rule {
     lockup_time: Option<Interval>,
     max_total_time: Option<Interval>,
     max_block_time: Option<Interval>,
+    #[serde(deserialize_with = "share")]
+    pub(super) max_share: Option<f64>,
     max_severity: Option<Severity>,
     ignore: bool,
     /// `ignore` and `max_severity` give way once the span has kept others off its CPU for `lockup_time`.
@@ -117,6 +127,18 @@ fn triggers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Patterns, D::E
     let triggers = Trigger::value_variants().iter().filter(|&&each| each != Trigger::Function);
     let labels: Vec<_> = triggers.map(|trigger| trigger.label()).collect();
     one_of(deserializer, &labels, "trigger that a rule can have; those are")
+}
+
+/// A share of one CPU, as a number or as a percentage.
+fn share<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {
+    let text = value::text(deserializer)?;
+    let number = match text.trim().strip_suffix('%') {
+        Some(percent) => percent.trim().parse().map(|percent: f64| percent / 100.0),
+        None => text.trim().parse(),
+    };
+    let share = number.ok().filter(|share| share.is_finite() && *share > 0.0);
+    let advice = "write a share of one CPU that is above 0, such as 0.5 or \"50%\"";
+    share.map(Some).ok_or_else(|| D::Error::custom(advice))
 }
 
 /// Patterns of which each matches one of `labels`.
@@ -138,8 +160,33 @@ fn spellings(frame: &str) -> [&str; 2] {
 }
 
 impl Rule {
+    /// Its name in metrics and lists: its reason, or else its place.
+    pub fn label(&self) -> Arc<str> {
+        const LONGEST_BYTES: usize = 120;
+        let label = self.reason.as_ref().unwrap_or(&self.place);
+        untrusted::text(label[..label.floor_char_boundary(LONGEST_BYTES)].as_bytes()).into()
+    }
+
+    /// Whether all that it does is to limit a share. Its `lockup_time` is then the time for that.
+    pub fn only_limits_a_share(&self) -> bool {
+        let limits_spans = self.max_kernel_time.is_some()
+            || self.max_total_time.is_some()
+            || self.max_block_time.is_some();
+        self.max_share.is_some() && !limits_spans && self.max_severity.is_none() && !self.ignore
+    }
+
+    /// Only the first rule that matches applies. So a rule about shares and a rule about single
+    /// spans each stand aside for the other's triggers, or one would turn the other off.
+    fn is_for(&self, trigger: Trigger) -> bool {
+        let has_a_say = match trigger {
+            Trigger::Sustained => self.max_share.is_some() || self.ignore,
+            _ => !self.only_limits_a_share(),
+        };
+        has_a_say && self.trigger.allows([trigger.label()])
+    }
+
     pub fn matches(&self, subject: &Subject) -> bool {
-        self.trigger.allows([subject.trigger.label()])
+        self.is_for(subject.trigger)
             && self.kind.allows([subject.kind.label()])
             && self.matches_name(subject)
             && self.matches_task(subject)
@@ -179,6 +226,7 @@ impl Rule {
         // Even a star leaves out the tasks that have no unit, pod or container.
         let owners = [&self.unit, &self.namespace, &self.pod, &self.container];
         self.trigger.allows_anything()
+            && !self.only_limits_a_share()
             && conditions.into_iter().all(Patterns::allows_anything)
             && !owners.into_iter().any(Patterns::is_set)
     }
@@ -194,6 +242,8 @@ impl Rule {
             max_severity: self.max_severity.unwrap_or(Severity::Lockup),
             ignore: self.ignore,
             unless_starving: self.unless_starving,
+            max_share: self.max_share,
+            rule: Some(self.label()),
             reason: self.reason.as_ref().map(|reason| untrusted::text(reason.as_bytes()).into()),
         }
     }

@@ -1,7 +1,7 @@
 //! Stored incidents in the formats of other tools, and as a report for a mailing list.
 
 mod folded;
-mod pprof;
+pub mod pprof;
 pub mod profile;
 mod recurrence;
 mod report;

@@ -48,6 +48,12 @@ pub fn seconds(ns: u64) -> f64 {
     ns as f64 / 1e9
 }
 
+/// A share of 1 as a percentage, such as `71%` or `0.4%`.
+pub fn percent(share: f64) -> String {
+    let decimals = usize::from(share < 0.0995);
+    format!("{:.decimals$}%", share * 100.0)
+}
+
 /// A duration to three figures, such as `412 ms` or `1.20 s`.
 pub fn readable(ns: u64) -> String {
     let (value, unit) = match ns {

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{HashSet, VecDeque};
 
 use crate::daemon::snapshot::{Counters, MAX_INCIDENTS, Snapshot};
+use crate::detect::paths::KernelProfile;
 use crate::incident::{Incident, State};
 
 /// Long enough for the figures to hold still while they are read.
@@ -21,11 +22,13 @@ pub struct History {
     earlier: VecDeque<Snapshot>,
     /// What the store held at some time in this run, for the incidents of earlier runs.
     pub stored: Vec<Incident>,
+    /// Of the last minute.
+    pub profile: Option<KernelProfile>,
 }
 
 impl History {
     pub fn new(latest: Snapshot) -> Self {
-        Self { latest, earlier: VecDeque::new(), stored: Vec::new() }
+        Self { latest, earlier: VecDeque::new(), stored: Vec::new(), profile: None }
     }
 
     pub fn add(&mut self, snapshot: Snapshot) {

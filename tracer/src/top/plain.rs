@@ -8,11 +8,14 @@ use anyhow::Result;
 use super::history::History;
 use super::tables::{self, Order};
 use crate::daemon::snapshot::MAX_INCIDENTS;
+use crate::detect::paths::Window;
 use crate::incident::text::waiting;
+use crate::store::paths::PathOrder;
 use crate::web::client;
 
 /// The daemon reads the figures of processes a little less often than once a second.
 const MEASURING_TIME: Duration = Duration::from_millis(1200);
+const MAX_PATHS: usize = 10;
 
 pub fn plain(state_dir: &Path) -> Result<String> {
     let mut history = History::new(client::require_snapshot(state_dir)?);
@@ -24,6 +27,7 @@ pub fn plain(state_dir: &Path) -> Result<String> {
             "the store cannot be read, so older incidents are left out; `kspan incidents` gives the cause"
         ),
     }
+    history.profile = client::profile(state_dir, Window::LAST_MINUTE).ok().flatten();
     Ok(render(&history))
 }
 
@@ -61,5 +65,7 @@ fn render(history: &History) -> String {
         &tables::scheduler_title("process", &processes),
         tables::processes(&processes, Order::Wait).lines(usize::MAX),
     );
+    let (title, paths) = tables::paths(history.profile.as_ref(), PathOrder::Total, MAX_PATHS);
+    section(&title, paths.lines(usize::MAX));
     lines.join("\n") + "\n"
 }

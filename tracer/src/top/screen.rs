@@ -13,6 +13,7 @@ use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 use super::history::History;
 use super::tables::{self, Order};
 use crate::incident::{Incident, Severity, State, text};
+use crate::store::paths::PathOrder;
 use crate::text::table::Table;
 
 /// A title, the headings and the six classes.
@@ -35,6 +36,8 @@ pub struct Screen {
     /// While the chosen incident fills the screen: how far it is scrolled.
     report: Option<usize>,
     order: Order,
+    /// Whether the kernel paths fill the screen.
+    shows_paths: bool,
 }
 
 impl Screen {
@@ -47,6 +50,7 @@ impl Screen {
             chosen: None,
             report: None,
             order: Order::default(),
+            shows_paths: false,
         }
     }
 
@@ -56,6 +60,8 @@ impl Screen {
 
     pub fn press(&mut self, key: KeyCode) {
         match key {
+            KeyCode::Tab => self.shows_paths = !self.shows_paths,
+            KeyCode::Esc if self.shows_paths => self.shows_paths = false,
             KeyCode::Up | KeyCode::Char('k') => self.step(-1),
             KeyCode::Down | KeyCode::Char('j') => self.step(1),
             KeyCode::PageUp => self.step(-PAGE_ROWS),
@@ -91,6 +97,10 @@ impl Screen {
         frame.render_widget(banner, top);
         let incidents = self.history.incidents();
         let keys: &[_] = match (self.report, self.position(&incidents)) {
+            _ if self.shows_paths => {
+                self.draw_paths(frame, body);
+                &[("q", "quit"), ("Tab", "back"), ("s", "sort"), ("p", "pause")]
+            }
             (Some(scroll), Some(at)) => {
                 self.report = Some(draw_report(frame, body, incidents[at], scroll));
                 &[("q", "quit"), ("Esc", "back"), ("Up/Down", "scroll"), ("p", "pause")]
@@ -102,6 +112,7 @@ impl Screen {
                     ("q", "quit"),
                     ("Up/Down", "choose"),
                     ("Enter", "report"),
+                    ("Tab", "paths"),
                     ("s", "sort processes"),
                     ("p", "pause"),
                 ]
@@ -155,6 +166,13 @@ impl Screen {
             draw_stack(frame, stack, incident);
         }
         self.draw_scheduler(frame, scheduler);
+    }
+
+    fn draw_paths(&self, frame: &mut Frame, area: Rect) {
+        let order = if self.order == Order::Wait { PathOrder::Total } else { PathOrder::Longest };
+        let (title, table) =
+            tables::paths(self.history.profile.as_ref(), order, area.height.into());
+        frame.render_widget(Paragraph::new(table_lines(&table, area)).block(panel(&title)), area);
     }
 
     fn draw_longest(&self, frame: &mut Frame, area: Rect) {
@@ -300,7 +318,9 @@ mod tests {
 
     #[test]
     fn any_size_can_be_drawn_and_a_small_one_keeps_the_incidents() {
-        for (count, key) in [(0, KeyCode::Enter), (30, KeyCode::PageDown), (1, KeyCode::Enter)] {
+        for (count, key) in
+            [(0, KeyCode::Enter), (30, KeyCode::PageDown), (1, KeyCode::Enter), (0, KeyCode::Tab)]
+        {
             let mut screen = screen(count);
             screen.press(key);
             for (width, height) in [0, 1, 2, 40, 78, 300].into_iter().flat_map(|width| {

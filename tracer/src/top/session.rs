@@ -11,10 +11,13 @@ use tokio::sync::mpsc::{self, Sender};
 use super::history::History;
 use super::screen::Screen;
 use crate::daemon::snapshot::{MAX_INCIDENTS, Snapshot};
+use crate::detect::paths::{KernelProfile, Window};
 use crate::incident::Incident;
 use crate::web::client;
 
 const REFRESH: Duration = Duration::from_millis(500);
+/// The profile is far larger than a snapshot, so it comes only with every fourth.
+const SNAPSHOTS_FOR_EACH_PROFILE: u64 = 4;
 /// A daemon that has been silent for this long is said to be.
 const SILENCE: Duration = Duration::from_secs(3);
 
@@ -22,6 +25,7 @@ enum News {
     Terminal(io::Result<Event>),
     Snapshot(Result<Option<Box<Snapshot>>>),
     Stored(Vec<Incident>),
+    Profile(KernelProfile),
 }
 
 pub struct Session {
@@ -68,6 +72,8 @@ impl Session {
                     _ => {}
                 },
                 Ok(Some(News::Stored(incidents))) => screen.history.stored = incidents,
+                Ok(Some(News::Profile(_))) if screen.is_paused => {}
+                Ok(Some(News::Profile(profile))) => screen.history.profile = Some(profile),
                 Ok(Some(News::Snapshot(Ok(Some(snapshot))))) => {
                     screen.trouble = None;
                     if !screen.is_paused {
@@ -92,7 +98,7 @@ fn quits(key: KeyEvent) -> bool {
 /// Asks for snapshots until nobody listens, and for the store once in each run of the daemon.
 fn follow(state_dir: &Path, news: &Sender<News>) {
     let mut run = None;
-    loop {
+    for round in 0.. {
         let snapshot = client::snapshot(state_dir);
         if let Ok(Some(snapshot)) = &snapshot
             && run.replace(snapshot.started_ns) != Some(snapshot.started_ns)
@@ -107,6 +113,12 @@ fn follow(state_dir: &Path, news: &Sender<News>) {
         }
         if news.blocking_send(News::Snapshot(snapshot.map(|found| found.map(Box::new)))).is_err() {
             return;
+        }
+        if round % SNAPSHOTS_FOR_EACH_PROFILE == 0
+            && let Ok(Some(profile)) = client::profile(state_dir, Window::LAST_MINUTE)
+        {
+            // The next snapshot finds out if nobody listens.
+            let _ = news.blocking_send(News::Profile(profile));
         }
         thread::sleep(REFRESH);
     }

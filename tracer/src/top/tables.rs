@@ -7,7 +7,9 @@ use tracer_common::Histogram;
 
 use super::history::Gains;
 use crate::daemon::snapshot::{Counters, Snapshot};
+use crate::detect::paths::KernelProfile;
 use crate::incident::{Incident, Severity, text};
+use crate::store::paths::{self, PathOrder, PathQuery};
 use crate::text::table::{Column, Table};
 use crate::text::units::{readable, seconds};
 
@@ -112,6 +114,17 @@ pub fn incidents(incidents: &[&Incident], now: SystemTime) -> Table {
 /// The frames of the commonest kernel stack, leaf first.
 pub fn frames(incident: &Incident) -> Vec<&str> {
     incident.stacks.iter().take(1).flat_map(|stack| &stack.frames).map(|frame| &**frame).collect()
+}
+
+/// The title and the table of the first `count` kernel paths.
+pub fn paths(profile: Option<&KernelProfile>, order: PathOrder, count: usize) -> (String, Table) {
+    let Some(profile) = profile else {
+        return ("Kernel paths: the daemon has sent none".into(), paths::table([]));
+    };
+    let all = PathQuery { sort: Some(order), ..PathQuery::default() }.paths(profile);
+    let first = if order == PathOrder::Total { "most time" } else { "longest span" };
+    let title = format!("Kernel paths, {first} first: {}", paths::overall(&all, profile));
+    (title, paths::table(all.iter().take(count)))
 }
 
 pub fn scheduler_title(by: &str, gains: &Gains) -> String {

@@ -11,7 +11,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 
 use super::parameters::Parameters;
-use crate::store::{Ambiguous, Reader};
+use crate::store::{Ambiguous, Query, Reader};
 use crate::text::untrusted;
 
 pub fn routes(state_dir: Arc<Path>) -> Router {
@@ -22,7 +22,7 @@ pub fn routes(state_dir: Arc<Path>) -> Router {
 }
 
 async fn list(State(dir): State<Arc<Path>>, uri: Uri) -> Response {
-    match Parameters::of(&uri).into_strict_query() {
+    match Parameters::<Query>::of(&uri).into_strict_query() {
         Ok(query) => read(dir, move |store| Ok(Json(store.list(&query)?).into_response())).await,
         Err(reason) => failure(StatusCode::BAD_REQUEST, &reason),
     }

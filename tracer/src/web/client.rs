@@ -9,11 +9,13 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::daemon::Snapshot;
+use crate::detect::paths::{KernelProfile, Window};
 use crate::incident::Incident;
 use crate::web::socket;
 
-/// Only on the socket, and no public interface.
+// These two are only on the socket, and are no public interface.
 pub const SNAPSHOT_ROUTE: &str = "/-/snapshot";
+pub const PROFILE_ROUTE: &str = "/-/profile";
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 const LARGEST_RESPONSE_BYTES: u64 = 32 << 20;
 
@@ -35,6 +37,11 @@ pub fn require_snapshot(state_dir: &Path) -> Result<Snapshot> {
             state_dir.display()
         )
     })
+}
+
+/// A part of the profile of the last hour; `None` if no daemon is running.
+pub fn profile(state_dir: &Path, window: Window) -> Result<Option<KernelProfile>> {
+    get(state_dir, &format!("{PROFILE_ROUTE}?{}", serde_urlencoded::to_string(window)?))
 }
 
 /// The newest stored incidents.

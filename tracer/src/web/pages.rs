@@ -1,4 +1,4 @@
-//! The pages `/`, `/incidents` and `/incidents/ID`, and their downloads.
+//! The pages `/`, `/incidents`, `/incidents/ID` and `/paths`, and the downloads of incidents.
 //!
 //! They have no script, so their policy forbids all; every link is relative, for a reverse proxy.
 
@@ -6,6 +6,7 @@ mod flame;
 mod form;
 mod incident;
 mod list;
+mod paths;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -23,11 +24,12 @@ use self::flame::View;
 use self::form::Form;
 use self::incident::IncidentPage;
 use self::list::ListPage;
+use self::paths::PageQuery;
 use super::parameters::Parameters;
 use crate::daemon::Status;
 use crate::incident::{self as model, Incident};
 use crate::store::export::{Format, Recurrence, Report};
-use crate::store::{Ambiguous, Overview, Reader};
+use crate::store::{Ambiguous, Overview, Query, Reader};
 use crate::symbols::source::Sources;
 use crate::text::untrusted;
 
@@ -51,6 +53,7 @@ pub fn public_routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
 pub fn routes(status: Arc<Status>, state_dir: PathBuf) -> Router {
     Router::new()
         .route("/incidents", get(list))
+        .route("/paths", get(kernel_paths))
         .route("/incidents/merged/{format}", get(download_merged))
         .route("/incidents/{id}", get(one))
         .route("/incidents/{id}/{format}", get(download_one))
@@ -84,26 +87,33 @@ struct FailurePage {
     reason: String,
 }
 
+/// Makes a page on another thread, and turns a failure into a page.
+async fn in_background(
+    uri: Uri,
+    make: impl FnOnce(&Uri) -> Result<Response> + Send + 'static,
+) -> Response {
+    let root = "../".repeat(uri.path().matches('/').count().saturating_sub(1));
+    let answered = tokio::task::spawn_blocking(move || make(&uri)).await;
+    answered.map_err(anyhow::Error::new).flatten().unwrap_or_else(|error| {
+        let status = match error.downcast_ref() {
+            Some(Refusal(status, _)) => *status,
+            None if error.is::<Ambiguous>() => StatusCode::BAD_REQUEST,
+            None => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        let reason = untrusted::text(format!("{error:#}").as_bytes());
+        (status, html(&FailurePage { root, status, reason }).ok().unwrap_or_default())
+            .into_response()
+    })
+}
+
 impl Site {
-    /// Reads the store on another thread, and turns a failure into a page.
+    /// Makes a page from the store.
     async fn answer(
         self: Arc<Self>,
         uri: Uri,
         answer: impl FnOnce(&Self, &Reader, &Uri) -> Result<Response> + Send + 'static,
     ) -> Response {
-        let root = "../".repeat(uri.path().matches('/').count().saturating_sub(1));
-        let read = move || answer(&self, &Reader::open(&self.state_dir)?, &uri);
-        let answered = tokio::task::spawn_blocking(read).await;
-        answered.map_err(anyhow::Error::new).flatten().unwrap_or_else(|error| {
-            let status = match error.downcast_ref() {
-                Some(Refusal(status, _)) => *status,
-                None if error.is::<Ambiguous>() => StatusCode::BAD_REQUEST,
-                None => StatusCode::INTERNAL_SERVER_ERROR,
-            };
-            let reason = untrusted::text(format!("{error:#}").as_bytes());
-            (status, html(&FailurePage { root, status, reason }).ok().unwrap_or_default())
-                .into_response()
-        })
+        in_background(uri, move |uri| answer(&self, &Reader::open(&self.state_dir)?, uri)).await
     }
 
     /// The store has an open incident as it was when it was raised, and the watchdog as it is now.
@@ -116,6 +126,7 @@ impl Site {
             stored.user_stack = earlier.user_stack;
             stored.unresolved_user_frames = earlier.unresolved_user_frames;
             stored.task.exe = earlier.task.exe;
+            stored.why = earlier.why;
         }
     }
 
@@ -131,7 +142,7 @@ impl Site {
 
     /// The first page has every open incident, however many newer ones there are.
     fn incidents_on_page(&self, store: &Reader, uri: &Uri) -> Result<Vec<Incident>> {
-        let query = Parameters::of(uri)
+        let query = Parameters::<Query>::of(uri)
             .into_strict_query()
             .map_err(|reason| Refusal(StatusCode::BAD_REQUEST, reason))?;
         let Overview { page, mut open, .. } =
@@ -152,11 +163,19 @@ fn html(page: &impl Template) -> Result<Response> {
 
 async fn list(State(site): State<Arc<Site>>, uri: Uri) -> Response {
     site.answer(uri, |site, store, uri| {
-        let form = Form::new(Parameters::of(uri));
+        let form = Form::<Query>::new(Parameters::of(uri));
         let mut overview = Overview::read(store, form.query(), site.status.open_incidents())?;
         overview.page.incidents.iter_mut().for_each(|incident| site.refresh(incident));
-        let status = if form.has_bad_value() { StatusCode::BAD_REQUEST } else { StatusCode::OK };
-        Ok((status, html(&ListPage::new(overview, form))?).into_response())
+        Ok((form.status(), html(&ListPage::new(overview, form))?).into_response())
+    })
+    .await
+}
+
+async fn kernel_paths(State(site): State<Arc<Site>>, uri: Uri) -> Response {
+    in_background(uri, move |uri| {
+        let form = Form::<PageQuery>::new(Parameters::of(uri));
+        let profile = site.status.profiles.read(form.query().paths.window());
+        Ok((form.status(), Html(paths::render(&form, &profile)?)).into_response())
     })
     .await
 }

@@ -1,15 +1,15 @@
-//! The parameters of a request for incidents. Each is judged alone, so a bad one spoils no other.
+//! The parameters of a request for incidents or paths. Each is judged alone, so a bad one spoils no other.
 
 use std::collections::BTreeMap;
 
 use axum::http::Uri;
 use clap::Args;
+use serde::de::DeserializeOwned;
 
-use crate::store::Query;
 use crate::text::untrusted;
 
 #[derive(Default)]
-pub struct Parameters {
+pub struct Parameters<Query> {
     /// The good values, all in force together.
     pub query: Query,
     /// The same values as they were written, by their keys. Empty ones are left out.
@@ -26,18 +26,18 @@ pub struct Refused {
 }
 
 /// The parameters have the names of the flags.
-fn known_keys() -> Vec<String> {
+fn known_keys<Query: Args>() -> Vec<String> {
     let flags = Query::augment_args(clap::Command::default());
     flags.get_arguments().filter_map(clap::Arg::get_long).map(str::to_owned).collect()
 }
 
-fn parse(values: &BTreeMap<String, String>) -> serde_json::Result<Query> {
+fn parse<Query: DeserializeOwned>(values: &BTreeMap<String, String>) -> serde_json::Result<Query> {
     serde_json::from_value(serde_json::to_value(values)?)
 }
 
-impl Parameters {
+impl<Query: Args + Default + DeserializeOwned> Parameters<Query> {
     pub fn of(uri: &Uri) -> Self {
-        let known = known_keys();
+        let known = known_keys::<Query>();
         // Any text is a list of pairs, so this cannot fail.
         let pairs: Vec<(String, String)> =
             serde_urlencoded::from_str(uri.query().unwrap_or_default()).unwrap_or_default();
@@ -77,7 +77,10 @@ impl Parameters {
     /// everything in silence there, so any fault is an error.
     pub fn into_strict_query(self) -> Result<Query, String> {
         if let Some(key) = self.unknown.first() {
-            return Err(format!("unknown parameter `{key}`; use {}", known_keys().join(", ")));
+            return Err(format!(
+                "unknown parameter `{key}`; use {}",
+                known_keys::<Query>().join(", ")
+            ));
         }
         match self.refused.first() {
             Some(Refused { key, reason, .. }) => Err(format!("{key}: {reason}")),
@@ -90,13 +93,16 @@ impl Parameters {
 mod tests {
     use proptest::prelude::*;
 
-    use super::*;
+    use crate::store::{Query, SpanFilter};
+
+    type Parameters = super::Parameters<Query>;
 
     #[test]
     fn good_values_stay_in_force_beside_bad_and_unknown_ones() {
         let uri = "/?since=soon&comm=db+&utm_source=mail&colour=red&name=&comm=web";
         let parameters = Parameters::of(&uri.parse().unwrap());
-        assert_eq!(parameters.query, Query { comm: Some("db".into()), ..Query::default() });
+        let spans = SpanFilter { comm: Some("db".into()), ..SpanFilter::default() };
+        assert_eq!(parameters.query, Query { spans, ..Query::default() });
         assert_eq!(Vec::from_iter(parameters.refused.iter().map(|it| &it.value)), ["soon", "web"]);
         assert_eq!(parameters.unknown, ["colour"]);
     }

@@ -3,15 +3,16 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::extract::{Query, Request, State};
 use axum::http::{StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 
-use super::{api, gzip, store_gate};
+use super::{api, gzip, pprof, store_gate};
 use crate::daemon::{Recent, Snapshot, Status, metrics};
+use crate::detect::paths::Window;
 use crate::web::{client, pages};
 
 pub struct Routes {
@@ -34,12 +35,20 @@ impl Routes {
         let incidents = api::routes(state_dir.into())
             .merge(pages::routes(status.clone(), state_dir.into()))
             .route_layer(from_fn(gzip::compress))
-            .route_layer(from_fn_with_state(store_gate::Gate::default(), store_gate::pass));
+            .route_layer(from_fn_with_state(store_gate::Gate::default(), store_gate::pass))
+            // It waits for longer than the gate would let it, and has limits of its own.
+            .merge(pprof::routes(status.clone()));
+        let shared = status.clone();
+        let profile = move |Query(window): Query<Window>| {
+            std::future::ready(Json(shared.profiles.read(window)))
+        };
         let snapshot = move || std::future::ready(Json(Snapshot::take(&status, &recent)));
         Self {
             public,
             incidents,
-            local: Router::new().route(client::SNAPSHOT_ROUTE, get(snapshot)),
+            local: Router::new()
+                .route(client::SNAPSHOT_ROUTE, get(snapshot))
+                .route(client::PROFILE_ROUTE, get(profile)),
         }
     }
 
@@ -59,7 +68,7 @@ impl Routes {
 async fn closed(_: Request, _: Next) -> (StatusCode, &'static str) {
     (
         StatusCode::FORBIDDEN,
-        "Stacks are private, so incidents are not served on this port. Run `kspan incidents` on the host, or set up authentication with --web.config.file, or pass --web.enable-incidents.\n",
+        "Stacks are private, so incidents and paths are not served on this port. Run `kspan incidents` or `kspan paths` on the host, or set up authentication with --web.config.file, or pass --web.enable-incidents.\n",
     )
 }
 

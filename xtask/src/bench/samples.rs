@@ -157,9 +157,12 @@ mod tests {
     #[test]
     fn a_profile_is_completed_with_the_hooks_that_it_cannot_see() {
         let mut samples = Samples::default();
-        for (load, bare, with) in
-            [("getppid", 200, 210), ("pipe", 5000, 5440), ("interrupt", 2000, 2310), ("steady-interrupt", 2000, 2000)]
-        {
+        for (load, bare, with) in [
+            ("getppid", 200, 210),
+            ("pipe", 5000, 5440),
+            ("interrupt", 2000, 2310),
+            ("steady-interrupt", 2000, 2000),
+        ] {
             let lines =
                 format!("nothing {load} {bare}\nlight bare:{load} {bare}\nlight {load} {with}");
             samples.add(HERE, &lines).unwrap();

@@ -19,7 +19,7 @@ use crate::text::stdout;
 #[command(mut_arg("limit", |limit| limit.help("Only the first incidents, up to 1000 [default: all]")))]
 pub struct Export {
     /// The incidents to export [default: all that pass the filters]
-    #[arg(value_name = "ID", conflicts_with = "Query")]
+    #[arg(value_name = "ID")]
     ids: Vec<String>,
     /// What to write [default: as the name of --output ends, or else json]
     #[arg(long)]
@@ -41,12 +41,16 @@ impl Export {
             format != Format::Pprof || self.output.is_some() || !std::io::stdout().is_terminal(),
             Usage("a pprof profile is not text; name a file with --output".into())
         );
+        ensure!(
+            self.ids.is_empty() || self.query == Query::default(),
+            Usage("an ID cannot be used with a filter; give one or the other".into())
+        );
         let mut sources = Sources::installed(self.debug_info)?;
         let store = Reader::open(state_dir)?;
         let ids: Vec<_> = self.ids.iter().map(String::as_str).collect();
         let mut selection =
             if ids.is_empty() { store.select(&self.query)? } else { store.select_named(&ids)? };
-        if let Some(reason) = self.query.contradiction() {
+        if let Some(reason) = self.query.spans.contradiction() {
             log::warn!("{reason}");
         }
         let first = selection.next();

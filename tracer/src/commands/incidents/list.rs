@@ -39,7 +39,7 @@ impl List {
     pub fn run(self, state_dir: &Path) -> Result<ExitCode> {
         let Page { incidents, total, next, unreadable, .. } =
             Reader::open(state_dir)?.list(&self.query)?;
-        if let Some(reason) = self.query.contradiction() {
+        if let Some(reason) = self.query.spans.contradiction() {
             log::warn!("{reason}");
         }
         match self.format.unwrap_or_default() {

@@ -47,7 +47,7 @@ impl Summarise {
         let stdin_count =
             self.sources.iter().chain(&self.baseline).filter(|source| *source == "-").count();
         ensure!(stdin_count <= 1, Usage("stdin can be read only once; give `-` once".into()));
-        if let Some(reason) = query.contradiction() {
+        if let Some(reason) = query.spans.contradiction() {
             log::warn!("{reason}");
         }
         if self.sources.is_empty() {

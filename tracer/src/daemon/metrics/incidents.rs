@@ -62,7 +62,7 @@ fn can_occur(kind: Kind, severity: Severity, trigger: Trigger) -> bool {
         _ if severity == Severity::Lockup => false,
         Trigger::TotalTime => matches!(kind, Kind::Syscall | Kind::Work),
         Trigger::IrqStorm => matches!(kind, Kind::Hardirq | Kind::Softirq),
-        Trigger::Blocked => kind != Kind::Hardirq,
+        Trigger::Blocked | Trigger::Sustained => kind != Kind::Hardirq,
         Trigger::NoTicks | Trigger::Function => true,
     }
 }

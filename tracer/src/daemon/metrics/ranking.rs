@@ -6,41 +6,45 @@
 
 use std::collections::HashMap;
 
-use tracer_common::Usage;
-
-const TABLE_ENTRIES: usize = 32;
 const MAX_CANDIDATES: usize = 512;
-const OTHER: &str = "other";
+pub const OTHER: &str = "other";
 /// Past weight counts for half after this long.
 const HALF_LIFE_NS: f64 = 60e9;
 /// A place changes hands only for this many times the weight, so that series do not flap.
 const TAKEOVER: f64 = 2.0;
 const EXPIRY_NS: u64 = 900_000_000_000;
 
+/// What is counted for each name.
+pub trait Amount: Copy + Default {
+    fn plus(&self, other: &Self) -> Self;
+    /// Names compete for places by this.
+    fn weight(&self) -> u64;
+}
+
 #[derive(Default)]
-struct Entry {
+struct Entry<A> {
     weight: f64,
     active_ns: u64,
     has_place: bool,
     /// What it has gained while it had a place.
-    total: Usage,
+    total: A,
 }
 
 #[derive(Default)]
-pub struct Ranking {
-    entries: HashMap<String, Entry>,
-    other: Usage,
+pub struct Ranking<A, const PLACES: usize> {
+    entries: HashMap<String, Entry<A>>,
+    other: A,
     /// What the kernel's table had no room for.
-    overflow: Usage,
+    overflow: A,
     updated_ns: u64,
 }
 
-impl Ranking {
+impl<A: Amount, const PLACES: usize> Ranking<A, PLACES> {
     pub fn add(
         &mut self,
         now_ns: u64,
-        gains: impl Iterator<Item = (Option<String>, Usage)>,
-        overflow: Usage,
+        gains: impl Iterator<Item = (Option<String>, A)>,
+        overflow: A,
     ) {
         let decay = 0.5f64.powf(now_ns.saturating_sub(self.updated_ns) as f64 / HALF_LIFE_NS);
         self.updated_ns = now_ns;
@@ -66,18 +70,18 @@ impl Ranking {
     }
 
     fn assign_places(&mut self) {
-        let claim = |entry: &Entry| entry.weight * if entry.has_place { TAKEOVER } else { 1.0 };
+        let claim = |entry: &Entry<A>| entry.weight * if entry.has_place { TAKEOVER } else { 1.0 };
         let mut ranked: Vec<_> = self.entries.drain().collect();
         ranked.sort_by(|(_, a), (_, b)| claim(b).total_cmp(&claim(a)));
         ranked.truncate(MAX_CANDIDATES);
         for (rank, (_, entry)) in ranked.iter_mut().enumerate() {
-            entry.has_place = rank < TABLE_ENTRIES;
+            entry.has_place = rank < PLACES;
         }
         self.entries.extend(ranked);
     }
 
     /// The names that have a place, in order, and `other`.
-    pub fn rows(&self) -> Vec<(&str, Usage)> {
+    pub fn rows(&self) -> Vec<(&str, A)> {
         let mut rows: Vec<_> = self
             .entries
             .iter()
@@ -92,8 +96,12 @@ impl Ranking {
 
 #[cfg(test)]
 mod tests {
+    use tracer_common::Usage;
+
     use super::*;
 
+    const TABLE_ENTRIES: usize = 32;
+    type Ranking = super::Ranking<Usage, TABLE_ENTRIES>;
     const SECOND: u64 = 1_000_000_000;
 
     fn waited(name: &str, waits: u64) -> (Option<String>, Usage) {

@@ -3,10 +3,22 @@
 use tracer_common::{Context, Stats, Usage};
 
 use super::Families;
-use super::ranking::Ranking;
+use super::ranking::{self, Amount};
 use crate::bpf::Features;
 use crate::text::instance;
 use crate::text::units::seconds;
+
+type Ranking = ranking::Ranking<Usage, 32>;
+
+impl Amount for Usage {
+    fn plus(&self, other: &Self) -> Self {
+        Usage::plus(self, other)
+    }
+
+    fn weight(&self) -> u64 {
+        Usage::weight(self)
+    }
+}
 
 pub struct UsageMetrics {
     pub comms: Option<Ranking>,

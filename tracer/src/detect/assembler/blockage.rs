@@ -173,6 +173,7 @@ impl Blockage {
         }
         self.samples.add(&record.stack);
         self.span.user_addresses.clone_from(&record.user_addresses);
+        self.span.clues = record.clues;
         if self.raised.is_none() {
             self.is_sampled = true;
             self.span.key.kind = record.key.kind;

@@ -84,7 +84,8 @@ impl Raised {
         self.severity = Some(incident.severity);
         self.trigger = Some(incident.trigger);
         self.culprits = incident.culprit_labels().map(str::to_owned).collect();
-        Report { incident, reached, user_addresses: grounds.span.user_addresses.clone() }
+        let Observation { user_addresses, clues, .. } = grounds.span;
+        Report { incident, reached, user_addresses: user_addresses.clone(), clues: *clues }
     }
 
     pub fn id(&self) -> &str {
@@ -131,6 +132,7 @@ impl Raised {
             estimated: span.estimated,
             preemptions: times.preemptions,
             limit_ns: verdict.limit_ns,
+            max_share: None,
             rule: verdict.rule.as_deref().map(str::to_owned),
             all_cpus_stalled: span.all_cpus_stalled,
             // No CPU can be sampled in a hard interrupt.
@@ -140,6 +142,7 @@ impl Raised {
             culprit: None,
             other_culprits: self.culprits.clone(),
             hot: Vec::new(),
+            why: None,
             waits_for: grounds.waits_for.clone(),
             victims: None,
             holder_state: None,

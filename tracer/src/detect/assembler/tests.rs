@@ -1,4 +1,5 @@
 mod judging;
+mod sustained;
 mod waiting;
 
 use tracer_common::{Kind, Stretch, Times};
@@ -48,6 +49,7 @@ impl Bench {
             unresponsive_cpu: None,
             stack: frames("leaf root"),
             user_addresses: Vec::new(),
+            clues: Clues::default(),
         };
         Self { assembler: Assembler::new(Arc::new(policy), 0), host, span }
     }

@@ -136,6 +136,9 @@ impl Track {
         if !self.latest.user_addresses.is_empty() {
             record.user_addresses = std::mem::take(&mut self.latest.user_addresses);
         }
+        if record.event != Event::Sample {
+            record.clues = self.latest.clues;
+        }
         if record.event == Event::End && self.latest.task.cgroup.is_some() {
             // The newer record's names are better if it is still in that cgroup: a pod's may be new.
             if record.task.cgroup != self.latest.task.cgroup {

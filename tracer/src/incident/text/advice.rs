@@ -17,6 +17,7 @@ pub fn advice(incident: &Incident) -> Vec<String> {
              /proc/softirqs, then spread or slow it.",
             incident.cpu
         )],
+        Trigger::Sustained => for_short_spans(incident),
         Trigger::TotalTime => vec![format!(
             "It sleeps often enough, but has used over {limit} of CPU. Check whether it is making \
              progress."
@@ -73,24 +74,29 @@ fn for_a_lockup(incident: &Incident) -> Vec<String> {
     vec![meaning.to_owned(), next_step.to_owned()]
 }
 
-/// Whether at least half of the samples are under one of these functions.
-fn is_mostly_in(incident: &Incident, functions: &[&str]) -> bool {
-    let matching = incident
-        .stacks
-        .iter()
-        .filter(|stack| stack.frames.iter().any(|frame| functions.contains(&bare_function(frame))));
-    let samples: u64 = matching.map(|stack| stack.samples).sum();
-    samples > 0 && samples * 2 >= incident.samples()
+const RECLAIM: [&str; 3] =
+    ["try_to_free_pages", "try_to_free_mem_cgroup_pages", "try_to_compact_pages"];
+
+fn for_short_spans(incident: &Incident) -> Vec<String> {
+    let next_step = if incident.is_mostly_in(&RECLAIM) {
+        "Tasks have to reclaim or compact memory before they can go on. Raise the limit that they \
+         are at, or have them use less."
+    } else {
+        "The stack shows what each of them does. Look for what makes them so many, or so slow."
+    };
+    let spans = format!(
+        "No single span was too long; `kspan paths --name {}` shows all who take this path.",
+        bare_function(&incident.name)
+    );
+    vec![next_step.to_owned(), spans]
 }
 
 fn for_a_slow_span(incident: &Incident) -> &'static str {
-    const RECLAIM: [&str; 3] =
-        ["try_to_free_pages", "try_to_free_mem_cgroup_pages", "try_to_compact_pages"];
     match incident.kind {
         Kind::Hardirq | Kind::Softirq => {
             "No task can run on that CPU meanwhile; look at what feeds the culprit."
         }
-        _ if is_mostly_in(incident, &RECLAIM) => {
+        _ if incident.is_mostly_in(&RECLAIM) => {
             "It had to reclaim or compact memory first; check the machine's memory pressure and the \
              cgroup's limit."
         }
@@ -100,10 +106,10 @@ fn for_a_slow_span(incident: &Incident) -> &'static str {
         Kind::Fault => {
             "A fault this long usually clears a huge page or reclaims memory; check memory pressure."
         }
-        _ if is_mostly_in(incident, &["do_coredump", "vfs_coredump"]) => {
+        _ if incident.is_mostly_in(&["do_coredump", "vfs_coredump"]) => {
             "It is writing a core dump, which takes longer the larger the process is."
         }
-        _ if is_mostly_in(incident, &["exit_mmap"]) => {
+        _ if incident.is_mostly_in(&["exit_mmap"]) => {
             "It is giving back its memory, which takes longer the more pages it has. Huge pages \
              shorten that."
         }

@@ -1,6 +1,6 @@
 //! An incident's length, and the words that keep a reader from taking it for something else.
 
-use crate::incident::{Incident, State, Trigger};
+use crate::incident::{Incident, State};
 use crate::text::units::readable;
 
 pub const ABANDONED_NOTE: &str = "An abandoned incident was still running when kspan stopped. \
@@ -18,7 +18,7 @@ pub fn length(ns: u64, state: State) -> String {
 pub fn stretch_note(incident: &Incident) -> Option<String> {
     let stretch = readable(incident.kernel_ns);
     let total = readable(incident.total_kernel_ns);
-    if stretch == total || !matches!(incident.trigger, Trigger::KernelTime | Trigger::TotalTime) {
+    if stretch == total || !incident.trigger.judges_one_span() {
         return None;
     }
     let mut note = format!(

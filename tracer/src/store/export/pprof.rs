@@ -10,7 +10,10 @@ use flate2::write::GzEncoder;
 use prost::Message;
 
 use super::profile::{Frame, shares};
-use crate::incident::Incident;
+use crate::detect::paths::{KernelProfile, Row};
+use crate::incident::{Incident, OTHER_STACKS};
+use crate::policy::DEFAULT_PERIOD_NS;
+use crate::store::paths::Path;
 use crate::symbols::source::Sources;
 use crate::text::units::nanos;
 
@@ -33,6 +36,12 @@ struct Profile {
     string_table: Vec<String>,
     #[prost(uint64, tag = "9")]
     time_nanos: u64,
+    #[prost(uint64, tag = "10")]
+    duration_nanos: u64,
+    #[prost(message, optional, tag = "11")]
+    period_type: Option<ValueType>,
+    #[prost(uint64, tag = "12")]
+    period: u64,
 }
 
 #[derive(Message)]
@@ -110,6 +119,21 @@ struct Builder {
 }
 
 impl Builder {
+    fn new() -> Self {
+        let mut builder = Self::default();
+        // The format reserves the first string.
+        builder.string("");
+        builder.profile.sample_type =
+            vec![builder.value_type("samples", "count"), builder.value_type("cpu", "nanoseconds")];
+        let filename = builder.string("[kernel]");
+        builder.profile.mapping.push(Mapping { id: KERNEL, filename, has_functions: true });
+        builder
+    }
+
+    fn value_type(&mut self, name: &str, unit: &str) -> ValueType {
+        ValueType { name: self.string(name), unit: self.string(unit) }
+    }
+
     fn string(&mut self, text: &str) -> u64 {
         *self.strings.entry(text.into()).or_insert_with(|| {
             self.profile.string_table.push(text.into());
@@ -164,16 +188,7 @@ pub fn write(
     sources: &mut Sources,
     out: impl Write,
 ) -> Result<()> {
-    let mut builder = Builder::default();
-    // The format reserves the first string.
-    builder.string("");
-    for (name, unit) in [("samples", "count"), ("cpu", "nanoseconds")] {
-        let value_type = ValueType { name: builder.string(name), unit: builder.string(unit) };
-        builder.profile.sample_type.push(value_type);
-    }
-    let filename = builder.string("[kernel]");
-    builder.profile.mapping.push(Mapping { id: KERNEL, filename, has_functions: true });
-
+    let mut builder = Builder::new();
     let mut gzip = GzEncoder::new(out, Compression::default());
     let mut first: Option<SystemTime> = None;
     for incident in incidents {
@@ -186,6 +201,44 @@ pub fn write(
     }
     builder.profile.time_nanos =
         first.and_then(|first| first.duration_since(UNIX_EPOCH).ok()).map_or(0, nanos);
+    gzip.write_all(&builder.profile.encode_to_vec())?;
+    gzip.finish()?;
+    Ok(())
+}
+
+/// The profile of kernel time, in the form of a CPU profile of Go. The stores of profiles know one by
+/// its types of sample and of period.
+pub fn write_paths(paths: &[Path], profile: &KernelProfile, out: impl Write) -> Result<()> {
+    let mut builder = Builder::new();
+    for Row { key, tally } in paths.iter().flat_map(|path| &path.rows) {
+        let mut functions: Vec<_> = key.functions().collect();
+        if functions.is_empty() {
+            functions.push(OTHER_STACKS);
+        }
+        let frames = functions.into_iter().map(|function| Frame::new(function, Vec::new()));
+        let location_id = frames.map(|frame| builder.location(frame)).collect();
+        let owner = key.owner_label();
+        let labels = [
+            ("kind", Some(key.kind.label())),
+            ("name", Some(&key.name)),
+            ("process", key.process.as_deref()),
+            ("owner", owner.as_deref()),
+        ];
+        let label = labels
+            .into_iter()
+            .filter_map(|(key, text)| {
+                Some(Label { text: builder.string(text?), key: builder.string(key) })
+            })
+            .collect();
+        let value = vec![tally.samples, tally.total_ns];
+        builder.profile.sample.push(Sample { location_id, value, label });
+    }
+    let all = profile.tally();
+    builder.profile.period_type = Some(builder.value_type("cpu", "nanoseconds"));
+    builder.profile.period = all.total_ns.checked_div(all.samples).unwrap_or(DEFAULT_PERIOD_NS);
+    builder.profile.time_nanos = profile.started_at.duration_since(UNIX_EPOCH).map_or(0, nanos);
+    builder.profile.duration_nanos = profile.wall_ns;
+    let mut gzip = GzEncoder::new(out, Compression::fast());
     gzip.write_all(&builder.profile.encode_to_vec())?;
     gzip.finish()?;
     Ok(())

@@ -19,7 +19,7 @@ pub struct Frame {
 }
 
 impl Frame {
-    fn new(function: &str, mut places: Vec<SourceLine>) -> Self {
+    pub(super) fn new(function: &str, mut places: Vec<SourceLine>) -> Self {
         let (file, line) = places.pop().map(|own| (own.file, own.line)).unwrap_or_default();
         Self { function: function.into(), file, line, inlined: places }
     }

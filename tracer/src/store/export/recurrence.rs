@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 
 use crate::incident::Incident;
-use crate::store::{Query, Reader};
+use crate::store::{Query, Reader, SpanFilter};
 use crate::text::units::{readable, utc};
 
 /// The incidents of the same kind, name and culprit, with the incident itself.
@@ -22,9 +22,12 @@ pub struct Recurrence {
 impl Recurrence {
     pub fn of(incident: &Incident, store: &Reader) -> Result<Self> {
         let page = store.list(&Query {
-            kind: Some(incident.kind),
-            name: Some(incident.name.clone()),
-            culprit: Some(incident.culprit_label().into()),
+            spans: SpanFilter {
+                kind: Some(incident.kind),
+                name: Some(incident.name.clone()),
+                culprit: Some(incident.culprit_label().into()),
+                ..SpanFilter::default()
+            },
             limit: Some(usize::MAX),
             ..Query::default()
         })?;

@@ -3,11 +3,14 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use askama::Template;
 use serde::Deserialize;
 
-use crate::incident::Incident;
+use super::query_string;
+use crate::incident::Stack;
+use crate::text::units::readable;
 
-pub const ROW_PIXELS: usize = 20;
+const ROW_PIXELS: usize = 20;
 /// A narrower frame would be under two pixels wide. It shows once its caller is zoomed.
 const NARROWEST_PERCENT: f64 = 0.15;
 /// A narrower frame has room for only a stump of its name.
@@ -17,7 +20,7 @@ const DEEPEST: usize = 256;
 const ROOT: &str = "all samples";
 
 /// What the reader has asked to see.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct View {
     /// A cell's key. Any other text shows the whole.
@@ -34,13 +37,17 @@ impl View {
     fn finds(&self, function: &str) -> bool {
         self.is_search() && function.to_lowercase().contains(&self.search.trim().to_lowercase())
     }
+}
 
-    /// How many samples have a frame that the search finds, even one that is too narrow to draw.
-    pub fn samples_found(&self, incident: &Incident) -> u64 {
-        let stacks = incident.stacks.iter();
-        let found = stacks.filter(|stack| stack.frames.iter().any(|frame| self.finds(frame)));
-        found.map(|stack| stack.samples).sum()
-    }
+/// What a flame graph is of, and where it is.
+pub struct Subject<'a> {
+    pub stacks: &'a [Stack],
+    /// Whether the `samples` of each stack are nanoseconds.
+    pub is_time: bool,
+    pub culprit: Option<&'a str>,
+    /// The link to its page, and the parameters of that page besides those of the view.
+    pub page: String,
+    pub parameters: Vec<(&'a str, &'a str)>,
 }
 
 /// A stack from its root, and its samples.
@@ -65,7 +72,11 @@ impl Cell<'_> {
     }
 }
 
+#[derive(Template)]
+#[template(path = "flame.html")]
 pub struct Flame<'a> {
+    subject: Subject<'a>,
+    view: View,
     pub cells: Vec<Cell<'a>>,
     /// The function that fills the width, if one was chosen.
     pub zoomed: Option<&'a str>,
@@ -82,11 +93,11 @@ struct Node<'a> {
 }
 
 impl<'a> Flame<'a> {
-    pub fn new(incident: &'a Incident, view: &View) -> Self {
-        let nodes = nodes(incident);
+    pub fn new(subject: Subject<'a>, view: View) -> Self {
+        let nodes = nodes(subject.stacks);
         let zoom = u64::from_str_radix(&view.zoom, 16).ok();
         let Some(focus) = nodes.iter().find(|node| Some(node.key) == zoom).or(nodes.first()) else {
-            return Self { cells: Vec::new(), zoomed: None, rows: 0 };
+            return Self { subject, view, cells: Vec::new(), zoomed: None, rows: 0 };
         };
         let percent = |part: u64, whole: u64| part as f64 / whole as f64 * 100.0;
         let cell = |node: &Node<'a>| {
@@ -96,7 +107,7 @@ impl<'a> Flame<'a> {
             let class = match node.function {
                 function if node.depth > 0 && view.finds(function) => "found",
                 _ if node.depth < focus.depth || node.depth == 0 => "above",
-                function if Some(function) == incident.culprit.as_deref() => "culprit",
+                function if Some(function) == subject.culprit => "culprit",
                 function if function.ends_with(']') => "module",
                 function => ["tone0", "tone1", "tone2"][(hash(function) % 3) as usize],
             };
@@ -113,14 +124,43 @@ impl<'a> Flame<'a> {
         };
         let cells: Vec<_> = nodes.iter().filter_map(cell).collect();
         let rows = cells.iter().map(|cell| cell.depth + 1).max().unwrap_or(0);
-        Self { cells, zoomed: (focus.depth > 0).then_some(focus.function), rows }
+        Self { subject, view, cells, zoomed: (focus.depth > 0).then_some(focus.function), rows }
     }
 
-    pub fn height_pixels(&self) -> usize {
+    /// The link to another zoom with the same search.
+    pub fn zoom_link(&self, key: &str) -> String {
+        let view = [("zoom", key), ("search", self.view.search.trim())];
+        let parameters = [&self.subject.parameters[..], &view].concat();
+        format!("{}{}#flame", self.subject.page, query_string(&parameters))
+    }
+
+    fn amount(&self, samples: u64) -> String {
+        match samples {
+            ns if self.subject.is_time => readable(ns),
+            1 => "1 sample".into(),
+            _ => format!("{samples} samples"),
+        }
+    }
+
+    /// It counts the frames that are too narrow to draw, too.
+    fn search_result(&self) -> String {
+        let stacks = || self.subject.stacks.iter();
+        let is_found = |stack: &&Stack| stack.frames.iter().any(|frame| self.view.finds(frame));
+        let all: u64 = stacks().map(|stack| stack.samples).sum();
+        let found: u64 = stacks().filter(is_found).map(|stack| stack.samples).sum();
+        if found == 0 {
+            return "No function has that in its name.".to_owned();
+        }
+        let part = if self.subject.is_time { readable(found) } else { found.to_string() };
+        let percent = found as f64 / all as f64 * 100.0;
+        format!("Found in {part} of {} ({percent:.0}%).", self.amount(all))
+    }
+
+    fn height_pixels(&self) -> usize {
         self.rows * ROW_PIXELS
     }
 
-    pub fn top_pixels(&self, cell: &Cell) -> usize {
+    fn top_pixels(&self, cell: &Cell) -> usize {
         (self.rows - 1 - cell.depth) * ROW_PIXELS
     }
 }
@@ -132,8 +172,8 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 /// The root first, unless there are no samples.
-fn nodes(incident: &Incident) -> Vec<Node<'_>> {
-    let sampled = incident.stacks.iter().filter(|stack| stack.samples > 0);
+fn nodes(stacks: &[Stack]) -> Vec<Node<'_>> {
+    let sampled = stacks.iter().filter(|stack| stack.samples > 0);
     let lines = sampled.map(|stack| {
         let frames = stack.frames.iter().rev().take(DEEPEST).map(|frame| &**frame);
         ([ROOT].into_iter().chain(frames).collect(), stack.samples)
@@ -174,13 +214,23 @@ mod tests {
 
     #[test]
     fn a_frame_is_as_wide_as_its_samples_until_it_is_zoomed() {
-        let incident = Incident::example();
-        let whole = Flame::new(&incident, &View { zoom: "no key".into(), ..View::default() });
+        let stacks = crate::incident::Incident::example().stacks;
+        let flame = |zoom: String| {
+            let subject = Subject {
+                stacks: &stacks,
+                is_time: false,
+                culprit: None,
+                page: String::new(),
+                parameters: Vec::new(),
+            };
+            Flame::new(subject, View { zoom, ..View::default() })
+        };
+        let whole = flame("no key".into());
         assert_eq!(extent(&whole, "free_pages_and_swap_cache"), Some((0.0, 31.25)));
         assert_eq!(extent(&whole, "zap_pte_range"), Some((31.25, 68.75)));
 
         let zoom = whole.cells.last().unwrap().key.clone();
-        let zoomed = Flame::new(&incident, &View { zoom, ..View::default() });
+        let zoomed = flame(zoom);
         assert_eq!(zoomed.zoomed, Some("zap_pte_range"));
         assert_eq!(extent(&zoomed, "zap_pte_range"), Some((0.0, 100.0)));
         assert_eq!(extent(&zoomed, "unmap_vmas"), Some((0.0, 100.0)));

@@ -1,7 +1,9 @@
-//! The filters of the list page: their fields, what is in force, and links that change one of them.
+//! The filters of a page: their fields, what is in force, and links that change one of them.
 
 use askama::Template;
-use clap::ValueEnum;
+use axum::http::StatusCode;
+use clap::{Args, ValueEnum};
+use serde::de::DeserializeOwned;
 use tracer_common::Kind;
 
 use super::query_string;
@@ -9,16 +11,46 @@ use crate::incident::{Severity, State, Trigger};
 use crate::store::Query;
 use crate::web::parameters::Parameters;
 
-/// The parameters that choose no incidents, but say which of them a page shows.
-const PAGING_KEYS: [&str; 3] = ["sort", "limit", "after"];
+/// The parameters that choose nothing, but say how a page shows what is chosen.
+const VIEW_KEYS: [&str; 5] = ["sort", "limit", "after", "zoom", "search"];
+
+/// What a page with a form is asked for.
+pub trait Filters: Args + Default + DeserializeOwned {
+    /// The page's own link.
+    const PAGE: &'static str;
+
+    fn contradiction(&self) -> Option<&'static str>;
+
+    /// The fields that this page has, besides those of every page.
+    fn own_fields() -> Vec<Field> {
+        Vec::new()
+    }
+}
+
+impl Filters for Query {
+    const PAGE: &'static str = "incidents";
+
+    fn contradiction(&self) -> Option<&'static str> {
+        self.spans.contradiction()
+    }
+
+    fn own_fields() -> Vec<Field> {
+        vec![
+            Field::text("exe", "Program", "/usr/bin/*"),
+            Field::choice("state", "State", State::value_variants(), State::label),
+            Field::choice("severity", "Severity", Severity::value_variants(), Severity::label),
+            Field::choice("trigger", "Trigger", Trigger::value_variants(), Trigger::label),
+        ]
+    }
+}
 
 #[derive(Template)]
 #[template(path = "form.html")]
-pub struct Form {
-    parameters: Parameters,
+pub struct Form<Q: Filters> {
+    parameters: Parameters<Q>,
 }
 
-struct Field {
+pub struct Field {
     key: &'static str,
     label: &'static str,
     /// For a field of free text.
@@ -42,43 +74,45 @@ impl Field {
     }
 }
 
-/// The fields that always show. They are few, so that a phone has room for incidents too.
-fn main_fields() -> Vec<Field> {
-    vec![
-        Field::text("comm", "Process or pid", "postgres"),
-        Field::text("culprit", "Culprit", "unmap_*"),
-        Field::text("since", "Since", "2h"),
-    ]
-}
-
-fn further_fields() -> Vec<Field> {
-    vec![
-        Field::text("until", "Until", "2026-01-31"),
-        Field::choice("state", "State", State::value_variants(), State::label),
-        Field::choice("severity", "Severity", Severity::value_variants(), Severity::label),
-        Field::choice("kind", "Kind", &Kind::ALL, Kind::label),
-        Field::choice("trigger", "Trigger", Trigger::value_variants(), Trigger::label),
-        Field::text("name", "Name", "munmap"),
-        Field::text("cgroup", "Cgroup or owner", "/system.slice"),
-        Field::text("unit", "Unit", "postgresql.service"),
-        Field::text("namespace", "Namespace", "kube-system"),
-        Field::text("pod", "Pod", "web-*"),
-        Field::text("container", "Container", "nginx"),
-        Field::text("exe", "Program", "/usr/bin/*"),
-    ]
-}
-
-impl Form {
-    pub fn new(parameters: Parameters) -> Self {
+impl<Q: Filters> Form<Q> {
+    pub fn new(parameters: Parameters<Q>) -> Self {
         Self { parameters }
     }
 
-    pub fn query(&self) -> &Query {
+    pub fn query(&self) -> &Q {
         &self.parameters.query
     }
 
-    pub fn has_bad_value(&self) -> bool {
-        !self.parameters.refused.is_empty()
+    fn page(&self) -> &'static str {
+        Q::PAGE
+    }
+
+    /// The fields that always show. They are few, so that a phone has room for the list too.
+    fn main_fields(&self) -> Vec<Field> {
+        vec![
+            Field::text("comm", "Process", "postgres"),
+            Field::text("culprit", "Culprit", "unmap_*"),
+            Field::text("since", "Since", "30m"),
+        ]
+    }
+
+    fn further_fields(&self) -> Vec<Field> {
+        let mut fields = vec![
+            Field::text("until", "Until", "2026-01-31"),
+            Field::choice("kind", "Kind", &Kind::ALL, Kind::label),
+            Field::text("name", "Name", "munmap"),
+            Field::text("cgroup", "Cgroup or owner", "/system.slice"),
+            Field::text("unit", "Unit", "postgresql.service"),
+            Field::text("namespace", "Namespace", "kube-system"),
+            Field::text("pod", "Pod", "web-*"),
+            Field::text("container", "Container", "nginx"),
+        ];
+        fields.extend(Q::own_fields());
+        fields
+    }
+
+    pub fn status(&self) -> StatusCode {
+        if self.parameters.refused.is_empty() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
     }
 
     fn is_refused(&self, key: &str) -> bool {
@@ -86,7 +120,7 @@ impl Form {
     }
 
     fn has_bad_further_field(&self) -> bool {
-        further_fields().iter().any(|field| self.is_refused(field.key))
+        self.further_fields().iter().any(|field| self.is_refused(field.key))
     }
 
     /// What a field shows. A bad value stays there, so that it can be corrected.
@@ -96,12 +130,12 @@ impl Form {
         value.map_or("", String::as_str)
     }
 
-    fn accepted(&self) -> impl Iterator<Item = (&str, &str)> {
+    pub fn accepted(&self) -> impl Iterator<Item = (&str, &str)> {
         self.parameters.accepted.iter().map(|(key, value)| (key.as_str(), value.as_str()))
     }
 
     pub fn filters_in_force(&self) -> Vec<(&str, &str)> {
-        self.accepted().filter(|(key, _)| !PAGING_KEYS.contains(key)).collect()
+        self.accepted().filter(|(key, _)| !VIEW_KEYS.contains(key)).collect()
     }
 
     /// What has no field outlasts a change of the filters too, except for the place in the list.

@@ -3,11 +3,11 @@
 use askama::Template;
 use tracer_common::Kind;
 
-use super::flame::{Flame, ROW_PIXELS, View};
+use super::flame::{Flame, Subject, View};
 use super::{REPORT_EXTENSION, extensions, query_string};
 use crate::incident::{Incident, State, Trigger, text};
 use crate::store::export::Recurrence;
-use crate::text::units::{readable, utc};
+use crate::text::units::{percent, readable, utc};
 
 #[derive(Template)]
 #[template(path = "incident.html")]
@@ -16,7 +16,6 @@ pub struct IncidentPage<'a> {
     incident: &'a Incident,
     recurrence: Recurrence,
     flame: Flame<'a>,
-    view: View,
 }
 
 /// A piece of the bar of wall time.
@@ -42,13 +41,26 @@ impl Part {
 
 impl<'a> IncidentPage<'a> {
     pub fn new(incident: &'a Incident, recurrence: Recurrence, view: View) -> Self {
-        Self { root: "../", incident, recurrence, flame: Flame::new(incident, &view), view }
+        let subject = Subject {
+            stacks: &incident.stacks,
+            is_time: false,
+            culprit: incident.culprit.as_deref(),
+            page: format!("./{}", incident.id),
+            parameters: Vec::new(),
+        };
+        Self { root: "../", incident, recurrence, flame: Flame::new(subject, view) }
     }
 
     fn facts(&self) -> Vec<(&'static str, String)> {
         let incident = self.incident;
         let task = &incident.task;
-        let limit = format!("{} ({})", readable(incident.limit_ns), incident.trigger.label());
+        let share = incident.max_share.map(|share| format!("{} of a CPU for ", percent(share)));
+        let limit = format!(
+            "{}{} ({})",
+            share.unwrap_or_default(),
+            readable(incident.limit_ns),
+            incident.trigger.label()
+        );
         let mut facts = vec![
             ("Started", format!("{}, on CPU {}", utc(incident.started_at), incident.cpu)),
             ("Limit", limit),
@@ -98,22 +110,6 @@ impl<'a> IncidentPage<'a> {
             Some(Part { name, time: readable(ns), left_percent, width_percent })
         };
         parts.into_iter().scan(0.0, place).collect()
-    }
-
-    /// The query string of another zoom with the same search.
-    fn zoom_link(&self, key: &str) -> String {
-        query_string(&[("zoom", key), ("search", self.view.search.trim())])
-    }
-
-    fn search_result(&self) -> String {
-        let all = self.incident.samples();
-        match self.view.samples_found(self.incident) {
-            0 => "No function has that in its name.".to_owned(),
-            found => {
-                let percent = found as f64 / all as f64 * 100.0;
-                format!("Found in {found} of {all} samples ({percent:.0}%).")
-            }
-        }
     }
 
     fn alike_link(&self) -> String {

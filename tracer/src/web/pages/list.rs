@@ -6,7 +6,7 @@ use tracer_common::Kind;
 use super::extensions;
 use super::form::Form;
 use crate::incident::{State, text};
-use crate::store::{CulpritGroup, Order, Overview};
+use crate::store::{CulpritGroup, Order, Overview, Query};
 use crate::text::units::utc;
 
 /// The culprits that show at once. One click shows the rest.
@@ -17,11 +17,11 @@ const LEADING_GROUPS: usize = 5;
 pub struct ListPage {
     root: &'static str,
     overview: Overview,
-    form: Form,
+    form: Form<Query>,
 }
 
 impl ListPage {
-    pub fn new(overview: Overview, form: Form) -> Self {
+    pub fn new(overview: Overview, form: Form<Query>) -> Self {
         Self { root: "", overview, form }
     }
 

@@ -1,0 +1,146 @@
+//! `kspan paths`: the kernel paths that took the most time, however short their spans were.
+
+use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{ArgGroup, Args};
+
+use super::child::{Child, Ending};
+use super::stop::Stop;
+use crate::bpf::{Features, Mode};
+use crate::config::{Config, DaemonFlags, WatchFlags};
+use crate::daemon::{Options, Watchdog};
+use crate::detect::paths::{KernelProfile, Window};
+use crate::incident::Format;
+use crate::policy::value::Interval;
+use crate::policy::{Policy, odd_period_ns};
+use crate::store::DEFAULT_STATE_DIR;
+use crate::store::paths::{self, PathQuery};
+use crate::text::stdout;
+use crate::text::units::utc;
+use crate::web::client;
+
+/// A profile of a few seconds needs more samples than the daemon takes.
+const OWN_PERIOD_NS: u64 = odd_period_ns(5_000_000);
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("sampling").args(["duration", "command"]).multiple(true)
+    .conflicts_with_all(["since", "until", "state_dir"])))]
+pub struct Paths {
+    #[command(flatten)]
+    query: PathQuery,
+    /// How to write the paths [default: text, or json with --output]
+    #[arg(long)]
+    format: Option<Format>,
+    /// Write them to this file instead of stdout
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// The folder of the daemon to ask
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
+    state_dir: PathBuf,
+    /// Ask no daemon, but take samples for this long
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    duration: Option<Interval>,
+    /// How much to hook while taking samples [default: full]
+    #[arg(long, requires = "sampling")]
+    mode: Option<Mode>,
+    /// Sample only COMMAND and its descendants, and not the whole machine
+    #[arg(long, requires = "command")]
+    command_only: bool,
+    #[command(flatten)]
+    pub child: Child,
+}
+
+impl Paths {
+    pub async fn run(self) -> Result<ExitCode> {
+        self.child.refuse_a_bare_separator()?;
+        // A long run must not end in an error that was there from its start.
+        match &self.output {
+            Some(path) => {
+                let file = File::options().append(true).create(true).mode(0o640).open(path);
+                file.with_context(|| format!("cannot write to {}", path.display()))?;
+            }
+            None => stdout::ensure_open()?,
+        }
+        if let Some(reason) = self.query.contradiction() {
+            log::warn!("{reason}");
+        }
+        if self.duration.is_none() && !self.child.is_given() {
+            self.write(&self.ask_daemon()?)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        match self.sample().await? {
+            (Ending::Ran(status), profile) => self.write(&profile).map(|()| status.into()),
+            (Ending::NeverRan(status), _) => Ok(status.into()),
+        }
+    }
+
+    fn ask_daemon(&self) -> Result<KernelProfile> {
+        client::profile(&self.state_dir, self.query.window())?.with_context(|| {
+            format!(
+                "no kspan is running in {}; add --duration 10s to take samples now, or name the \
+                 daemon's folder with --state-dir",
+                self.state_dir.display()
+            )
+        })
+    }
+
+    async fn sample(&self) -> Result<(Ending, KernelProfile)> {
+        let flags = WatchFlags { mode: self.mode, ..WatchFlags::default() };
+        let config = Config::load(&flags, &DaemonFlags::default())?;
+        let mut stop = Stop::catch()?;
+        let (watchdog, attaching) = Watchdog::launch(Options {
+            policy: Policy { max_period_ns: OWN_PERIOD_NS, ..config.policy },
+            features: Features {
+                by_comm: false,
+                command_only: self.command_only,
+                ..config.features
+            },
+            sinks: Vec::new(),
+            fold: false,
+        })?;
+        let status = watchdog.status.clone();
+        let ending = tokio::select! {
+            attached = attaching.finish() => {
+                attached?;
+                watchdog.warn_of_blind_spots();
+                log::info!("taking samples of kernel paths");
+                // Attaching the hooks was kernel time too.
+                status.profiles.start_afresh();
+                self.child.run(&mut stop, self.duration.map(|duration| duration.0)).await?
+            }
+            Some(signal) = stop.wait(None) => Ending::NeverRan(128 + signal.as_raw() as u8),
+        };
+        watchdog.stop();
+        Ok((ending, status.profiles.read(Window::ALL)))
+    }
+
+    fn write(&self, profile: &KernelProfile) -> Result<()> {
+        let all = self.query.paths(profile);
+        let default_format = if self.output.is_some() { Format::Json } else { Format::Text };
+        let mut lines = Vec::new();
+        match self.format.unwrap_or(default_format) {
+            Format::Text if all.is_empty() => {}
+            Format::Text => {
+                lines = paths::table(all.iter().take(self.query.rows_in_table())).lines(usize::MAX);
+            }
+            Format::Json => {
+                for path in all.iter().take(self.query.limit.map_or(usize::MAX, usize::from)) {
+                    lines.push(serde_json::to_string(path)?);
+                }
+            }
+        }
+        let text: String = lines.iter().flat_map(|line| [line, "\n"]).collect();
+        match &self.output {
+            Some(path) => fs::write(path, text)
+                .with_context(|| format!("cannot write to {}", path.display()))?,
+            None => stdout::write(text)?,
+        }
+        let overall = paths::overall(&all, profile);
+        log::info!("paths: {}, with {overall}, since {}", all.len(), utc(profile.started_at));
+        Ok(())
+    }
+}

@@ -1,0 +1,154 @@
+//! Why a path is long, where that is cheap to find out.
+//!
+//! To add a reason, add a row to [`REASONS`]. Its look-up reads small files whose text the kernel
+//! makes without a lock that a stalled task could hold. Even so, opening any file can wait for such
+//! a task, so the look-ups run on a thread of their own, which nothing has to wait for.
+
+mod counts;
+mod file;
+mod memory;
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender};
+use tracer_common::{Clues, Kind};
+
+use crate::incident::{Incident, State, Task};
+
+/// A bound for when closing records are lost.
+const MAX_REMEMBERED: usize = 2048;
+
+/// How an incident shows that a reason is worth looking for.
+enum Sign {
+    /// At least half of its samples are under one of these functions.
+    Stack(&'static [&'static str]),
+    Syscall(&'static [&'static str]),
+}
+
+/// Gives a sentence or two, if it finds anything.
+type LookUp = fn(&Task, &Clues) -> Option<String>;
+
+#[rustfmt::skip]
+const REASONS: &[(Sign, LookUp)] = &[
+    (Sign::Stack(&["try_to_free_mem_cgroup_pages"]), memory::of_cgroup),
+    (Sign::Stack(&["try_to_free_pages", "try_to_compact_pages"]), memory::of_machine),
+    (
+        Sign::Syscall(&[
+            "read", "readv", "pread64", "preadv", "preadv2", "write", "writev", "pwrite64", "pwritev",
+            "pwritev2", "fsync", "fdatasync", "fallocate", "ftruncate", "getdents64", "readahead",
+        ]),
+        file::name,
+    ),
+    (
+        Sign::Stack(&[
+            "d_walk", "shrink_dcache_parent", "shrink_dcache_sb", "shrink_dentry_list",
+            "prune_dcache_sb", "__fsnotify_update_child_dentry_flags",
+            "fsnotify_set_children_dentry_flags",
+        ]),
+        counts::dentries,
+    ),
+    (
+        Sign::Stack(&[
+            "copy_tree", "copy_mnt_ns", "umount_tree", "propagate_mnt", "propagate_umount",
+            "attach_recursive_mnt", "show_mountinfo", "show_vfsmnt",
+        ]),
+        counts::mounts,
+    ),
+    (
+        Sign::Stack(&[
+            "mem_cgroup_iter", "memcg_stat_show", "memory_stat_show", "memcg_numa_stat_show",
+            "cgroup_rstat_flush", "cgroup_rstat_flush_locked", "css_rstat_flush",
+        ]),
+        counts::cgroups,
+    ),
+];
+
+impl Sign {
+    fn shows_in(&self, incident: &Incident) -> bool {
+        match self {
+            Self::Stack(functions) => incident.is_mostly_in(functions),
+            Self::Syscall(names) => {
+                incident.kind == Kind::Syscall && names.contains(&incident.name.as_str())
+            }
+        }
+    }
+}
+
+pub struct Question {
+    look_ups: Vec<LookUp>,
+    task: Task,
+    clues: Clues,
+    answer: Sender<String>,
+}
+
+/// Answers until `questions` is closed.
+pub fn run(questions: &Receiver<Question>) {
+    for Question { look_ups, task, clues, answer } in questions {
+        let sentences: Vec<_> =
+            look_ups.iter().filter_map(|look_up| look_up(&task, &clues)).collect();
+        if !sentences.is_empty() {
+            // The record may have gone on without it.
+            let _ = answer.send(sentences.join(" "));
+        }
+    }
+}
+
+/// The publisher's side.
+pub struct Reasons {
+    /// It has room for one question, so a look-up that is stuck delays at most one more record.
+    questions: Sender<Question>,
+    /// By the id of an open incident. When that ends, its file may be closed and its pressure gone.
+    known: HashMap<String, String>,
+}
+
+impl Reasons {
+    pub fn new() -> (Self, Receiver<Question>) {
+        let (questions, asked) = crossbeam_channel::bounded(1);
+        (Self { questions, known: HashMap::new() }, asked)
+    }
+
+    pub fn explain(&mut self, incident: &mut Incident, clues: Clues, wait: Duration) {
+        incident.why = self.known.remove(&incident.id).or_else(|| self.ask(incident, clues, wait));
+        if let Some(why) = incident.why.as_ref().filter(|_| incident.state == State::Open) {
+            if self.known.len() >= MAX_REMEMBERED {
+                self.known.clear();
+            }
+            self.known.insert(incident.id.clone(), why.clone());
+        }
+    }
+
+    fn ask(&self, incident: &Incident, clues: Clues, wait: Duration) -> Option<String> {
+        let fitting = REASONS.iter().filter(|(sign, _)| sign.shows_in(incident));
+        let look_ups: Vec<_> = fitting.map(|(_, look_up)| *look_up).collect();
+        // What a victim was doing is not why it took long.
+        if look_ups.is_empty() || incident.waits_for.is_some() {
+            return None;
+        }
+        let (answer, answered) = crossbeam_channel::bounded(1);
+        self.questions
+            .try_send(Question { look_ups, task: incident.task.clone(), clues, answer })
+            .ok()?;
+        answered.recv_timeout(wait).ok()
+    }
+}
+
+/// The rest of the line that starts with `key`, in a file of `/proc` or of a cgroup.
+fn value_in(path: &str, key: &str) -> Option<String> {
+    let text = std::fs::read_to_string(path).ok()?;
+    text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_look_up_that_never_answers_holds_up_only_one_record() {
+        let (mut reasons, asked) = Reasons::new();
+        let mut incident = Incident { name: "read".into(), ..Incident::example() };
+        reasons.explain(&mut incident, Clues::default(), Duration::ZERO);
+        reasons.explain(&mut incident, Clues::default(), Duration::from_hours(1));
+        assert_eq!((incident.why, asked.len()), (None, 1));
+    }
+}

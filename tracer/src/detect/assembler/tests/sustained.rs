@@ -1,0 +1,76 @@
+//! Short spans that keep a CPU busy.
+
+use super::*;
+
+const RECLAIM: &str = "shrink_folio_list try_to_free_mem_cgroup_pages handle_mm_fault";
+
+fn sample(name: &str, pid: u32, stack: &str) -> Sample {
+    Sample {
+        at_ns: 0,
+        kind: Kind::Syscall,
+        name: name.into(),
+        task: Task { pid, ..Task::default() },
+        cpu: 0,
+        stack: frames(stack),
+        weight_ns: 25 * MS,
+        span_ns: 0,
+    }
+}
+
+impl Bench {
+    /// For `seconds`, this many tenths of a CPU go to each sample's path.
+    fn load(&mut self, seconds: u64, tenths: &[(usize, &Sample)]) -> Vec<Incident> {
+        let each_tick = tenths.iter().flat_map(|&(count, sample)| vec![sample.clone(); count]);
+        let samples: Vec<_> = each_tick.collect();
+        let mut reports = Vec::new();
+        for _ in 0..seconds * 4 {
+            self.host.now_ns += 250 * MS;
+            reports.extend(self.assembler.observe_samples(&samples, self.host.now_ns, &self.host));
+        }
+        reports.into_iter().map(|report| report.incident).collect()
+    }
+}
+
+#[test]
+fn reclaim_that_wavers_around_half_a_cpu_is_one_incident_of_its_heaviest_task() {
+    let mut bench = Bench::syscall();
+    let [light, heavy] = [1, 2].map(|pid| sample("read", pid, RECLAIM));
+    assert_eq!(bench.load(20, &[(2, &light), (5, &heavy)]), []);
+    let open = only(bench.load(1, &[(7, &heavy)]), State::Open, Severity::Slow, Trigger::Sustained);
+    assert_eq!((open.task.pid, open.rule.as_deref()), (2, Some("direct reclaim")));
+    assert_eq!((open.kernel_ns, open.wall_ns), (14_000 * MS, 20_000 * MS));
+    assert_eq!(open.culprit.as_deref(), Some("shrink_folio_list"));
+    assert!(crate::incident::text::sentence(&open).ends_with("took 70% of a CPU for 20.0 s"));
+
+    assert_eq!(bench.load(30, &[(4, &heavy)]), []);
+    assert_eq!(bench.assembler.open(&bench.host).len(), 1);
+    let closed = only(bench.load(6, &[]), State::Closed, Severity::Slow, Trigger::Sustained);
+    assert_eq!((closed.id, closed.wall_ns), (open.id, 50_750 * MS));
+}
+
+#[test]
+fn honest_work_a_burst_a_small_share_and_one_long_span_raise_nothing() {
+    let reclaim = sample("read", 1, RECLAIM);
+    let long = Sample { span_ns: 100 * MS, ..reclaim.clone() };
+    let copy = sample("read", 1, "rep_movs_alternative filemap_read");
+    for (seconds, tenths, sample) in
+        [(60, 80, &copy), (19, 10, &reclaim), (60, 4, &reclaim), (60, 10, &long)]
+    {
+        let mut bench = Bench::syscall();
+        assert_eq!([bench.load(seconds, &[(tenths, sample)]), bench.load(10, &[])].concat(), []);
+    }
+}
+
+#[test]
+fn a_rule_about_spans_and_a_rule_about_shares_do_not_turn_each_other_off() {
+    let raises = |rule: &str| {
+        let mut bench = Bench::new(Kind::Syscall, "read", &format!("[[rule]]\n{rule}"));
+        !bench.load(25, &[(8, &sample("read", 1, RECLAIM))]).is_empty()
+    };
+    assert!(raises("name = 'read'\nmax_kernel_time = '2s'"));
+    assert!(!raises("name = 'read'\nignore = true"));
+    assert!(!raises("max_share = '90%'"));
+
+    let mut poller = Bench::new(Kind::Kthread, "iou-sqp", "[[rule]]\nmax_share = 0.9");
+    assert_eq!(poller.run(1000, Event::Sample), []);
+}

@@ -1,0 +1,39 @@
+//! The values of filters, as people type them into a flag or a form. An empty one is not set.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use serde::de::{Error, IntoDeserializer};
+use serde::{Deserialize, Deserializer};
+
+use crate::policy::Patterns;
+
+/// The patterns that `compile` makes of a value that a person typed, if there is one.
+pub fn typed(value: &Option<String>, compile: fn(Vec<String>) -> Patterns) -> Patterns {
+    compile(value.iter().map(|text| text.trim().to_owned()).collect()).in_any_case()
+}
+
+pub fn from_word<T: for<'de> Deserialize<'de>>(word: String) -> Result<T, serde::de::value::Error> {
+    T::deserialize(word.to_lowercase().into_deserializer())
+}
+
+pub fn unless_empty<'de, D: Deserializer<'de>, T, E: Display>(
+    deserializer: D,
+    parse: impl FnOnce(String) -> Result<T, E>,
+) -> Result<Option<T>, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let text = Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+    text.map(parse).transpose().map_err(D::Error::custom)
+}
+
+pub fn word<'de, D: Deserializer<'de>, T: for<'a> Deserialize<'a>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    unless_empty(deserializer, from_word)
+}
+
+pub fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    unless_empty(deserializer, |text| text.parse())
+}

@@ -1,0 +1,95 @@
+//! `/debug/pprof/profile`: the profile of kernel time, as the stores of profiles scrape it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use clap::Args;
+use serde::Deserialize;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep};
+
+use super::parameters::Parameters;
+use crate::daemon::Status;
+use crate::detect::paths::KernelProfile;
+use crate::store::export::pprof;
+use crate::store::paths::PathQuery;
+
+/// A connection is closed 75 s after its last request.
+const MAX_SECONDS: u64 = 70;
+/// The last samples come within a quarter of a second, unless the daemon is held up.
+const LONGEST_DELAY: Duration = Duration::from_secs(2);
+
+type Refusal = (StatusCode, String);
+
+#[derive(Args, Default, Deserialize)]
+#[serde(default)]
+struct ProfileQuery {
+    #[command(flatten)]
+    #[serde(flatten)]
+    paths: PathQuery,
+    #[arg(long)]
+    seconds: Option<String>,
+}
+
+pub fn routes(status: Arc<Status>) -> Router {
+    Router::new().route("/debug/pprof/profile", get(serve)).with_state(status)
+}
+
+async fn serve(State(status): State<Arc<Status>>, uri: Uri) -> Result<Response, Refusal> {
+    /// Each profile that is being encoded takes memory.
+    static ENCODING: Semaphore = Semaphore::const_new(1);
+    let query = Parameters::<ProfileQuery>::of(&uri).into_strict_query();
+    let ProfileQuery { paths, seconds } = query.map_err(|reason| bad_request(&reason))?;
+    let recorded = match seconds {
+        Some(_) if paths.spans.since.is_some() || paths.spans.until.is_some() => {
+            return Err(bad_request(
+                "`seconds` profiles the time to come; leave out `since` and `until`",
+            ));
+        }
+        Some(seconds) => Some(record(&status, &seconds).await?),
+        None => None,
+    };
+    let turn = ENCODING.acquire().await;
+    let encode = move || {
+        let _turn = turn;
+        let profile = recorded.unwrap_or_else(|| status.profiles.read(paths.window()));
+        let mut bytes = Vec::new();
+        pprof::write_paths(&paths.paths(&profile), &profile, &mut bytes).map(|()| bytes)
+    };
+    let encoded = tokio::task::spawn_blocking(encode).await.map_err(anyhow::Error::new).flatten();
+    let bytes =
+        encoded.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")))?;
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream"),
+        (header::CONTENT_DISPOSITION, r#"attachment; filename="kspan-paths.pprof""#),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    Ok((headers, bytes).into_response())
+}
+
+fn bad_request(reason: &str) -> Refusal {
+    (StatusCode::BAD_REQUEST, format!("{reason}\n"))
+}
+
+async fn record(status: &Status, seconds: &str) -> Result<KernelProfile, Refusal> {
+    let seconds = seconds.parse().ok().filter(|seconds| (1..=MAX_SECONDS).contains(seconds));
+    let length = seconds.map(Duration::from_secs).ok_or_else(|| {
+        bad_request(&format!(
+            "seconds: give a whole number from 1 to {MAX_SECONDS}, or use `since`"
+        ))
+    })?;
+    let recording = status.profiles.record(length).ok_or_else(|| {
+        (StatusCode::SERVICE_UNAVAILABLE, "Too many profiles are being taken; try again.\n".into())
+    })?;
+    sleep(length).await;
+    let deadline = Instant::now() + LONGEST_DELAY;
+    while !recording.is_complete() && Instant::now() < deadline {
+        sleep(Duration::from_millis(50)).await;
+    }
+    Ok(recording.profile())
+}
