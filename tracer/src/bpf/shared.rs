@@ -232,7 +232,7 @@ impl Shared {
         self.sleepers.0.iter().map(|word| word.load(Relaxed)).filter(|&word| word != 0).map(Sleeper)
     }
 
-    pub(super) fn asleep_since_ns(&self, tid: u32) -> Option<u64> {
+    pub fn asleep_since_ns(&self, tid: u32) -> Option<u64> {
         let sleeper = Sleeper(self.sleepers.0[Sleeper::place_of(tid) as usize].load(Relaxed));
         (sleeper.tid() == tid).then(|| sleeper.since_ns())
     }

@@ -159,8 +159,11 @@ impl Assembly {
         if is_unproven && observation.shows_long_work() {
             self.note_length(observation.key.kind, observation.times.current.kernel_ns);
         }
-        self.scanning.follow_span(&observation, &self.status.shared);
         self.refresh_host();
+        if record.event == Event::Sample && self.scanning.is_holder(record.tid) {
+            self.repeat_scan();
+        }
+        self.scanning.follow_span(&observation, &self.status.shared);
         for report in self.assembler.observe(observation, &self.host) {
             self.publish(report);
         }
@@ -178,6 +181,14 @@ impl Assembly {
             self.assembler.observe_scan(scan, &self.host)
         });
         reports.into_iter().flatten().for_each(|report| self.publish(report));
+        self.status.blocking.lock().update(self.host.now_ns, self.assembler.lock_waits());
+    }
+
+    fn repeat_scan(&mut self) {
+        let Some(scan) = self.scanning.repeat(&self.status.shared) else { return };
+        for report in self.assembler.observe_scan(scan, &self.host) {
+            self.publish(report);
+        }
         self.status.blocking.lock().update(self.host.now_ns, self.assembler.lock_waits());
     }
 
@@ -199,6 +210,7 @@ impl Assembly {
         self.host.name = kernel::host_name();
         self.count_blind_time();
         self.sampling.take_batch(&self.status.shared);
+        self.repeat_scan();
         let waits = self.assembler.lock_waits();
         self.scanning.follow_sleepers(&self.status.shared, waits, self.assembler.least_block_ns());
         let mut reports = self.read_storms();

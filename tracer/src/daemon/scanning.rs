@@ -9,22 +9,27 @@ use crossbeam_channel::Sender;
 use super::decode;
 use super::naming::Naming;
 use crate::bpf::{RawScan, Shared};
-use crate::detect::scan::{Lock, Scan};
+use crate::detect::scan::{Lock, Scan, ScannedTask};
 use crate::detect::{LockWaits, Observation, ScanSchedule};
 use crate::incident::{Frame, WaitReason, bare_function};
 use crate::kernel;
 use crate::kernel::pods::PodNames;
+
+/// Judging a scan of more tasks than this is too dear to do outside the budget of scans.
+const MAX_TASKS_TO_REPEAT: usize = 128;
 
 pub struct Scanning {
     schedule: ScanSchedule,
     requests: Sender<()>,
     /// A scan that waits for newer symbols, and when it came.
     held: Option<(Instant, RawScan)>,
+    /// The last scan, for as long as it can be repeated.
+    last: Option<Scan>,
 }
 
 impl Scanning {
     pub fn new(requests: Sender<()>) -> Self {
-        Self { schedule: ScanSchedule::default(), requests, held: None }
+        Self { schedule: ScanSchedule::default(), requests, held: None, last: None }
     }
 
     /// Asks for a scan if tasks have slept for long enough to be worth one.
@@ -54,6 +59,27 @@ impl Scanning {
         }
     }
 
+    /// The last scan as of now, if the switch hook's table shows that none of its waiters has woken.
+    /// That keeps their waits up to date however rare scans are, and costs next to nothing.
+    pub fn repeat(&mut self, shared: &Shared) -> Option<&Scan> {
+        let now_ns = kernel::now_ns();
+        let sleeps_on = |each: &ScannedTask| {
+            each.asleep_since_ns.is_some()
+                && each.asleep_since_ns == shared.asleep_since_ns(each.task.tid)
+        };
+        self.last.take_if(|last| !last.waiters().all(sleeps_on));
+        // A scan that is under way must not seem older than this one.
+        let last = self.last.as_mut().filter(|_| !self.schedule.is_under_way())?;
+        last.repeat_at(now_ns);
+        Some(last)
+    }
+
+    /// Whether this thread held a lock that another waited for, at the last scan that can be repeated.
+    pub fn is_holder(&self, tid: u32) -> bool {
+        let mut locks = self.last.iter().flat_map(Scan::waiters).filter_map(|waiter| waiter.lock);
+        locks.any(|lock| lock.holder == Some(tid))
+    }
+
     pub fn has_scan(&self) -> bool {
         self.held.is_some()
     }
@@ -72,7 +98,10 @@ impl Scanning {
         })?;
         let used_ns = kernel::thread_cpu_ns();
         let RawScan { left_out, cost_ns, .. } = raw;
-        let outcome = judge(&name(raw, naming, pods), left_out);
+        let scan = name(raw, naming, pods);
+        let outcome = judge(&scan, left_out);
+        let can_repeat = scan.tasks.len() <= MAX_TASKS_TO_REPEAT && scan.waiters().next().is_some();
+        self.last = can_repeat.then_some(scan);
         self.schedule.finish(kernel::now_ns(), cost_ns + kernel::thread_cpu_ns() - used_ns);
         Some(outcome)
     }

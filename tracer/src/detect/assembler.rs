@@ -24,6 +24,7 @@ use self::blocked::Blocked;
 pub use self::blocked::LockWaits;
 use self::occupants::Occupants;
 use self::raised::Ids;
+use self::spin::Cause;
 use self::storm::RaisedStorm;
 use self::sustained::Sustained;
 use self::track::{Memory, Track};
@@ -40,7 +41,7 @@ const QUIET_NS: u64 = 5_000_000_000;
 /// A span that is runnable but gets no CPU says nothing either. It is given this long.
 const STARVED_NS: u64 = 600_000_000_000;
 /// A victim whose cause kept interrupts off waits this long after its end to hear what that was.
-const LINGER_NS: u64 = 200_000_000;
+const LINGER_NS: u64 = 1_000_000_000;
 const MAX_TRACKS: usize = 1024;
 const MAX_MEMORIES: usize = 4096;
 
@@ -144,7 +145,9 @@ impl Assembler {
         self.find_cause(&mut track, &observation);
         let is_record_due = track.update(observation, &self.judge, &mut self.ids, host);
         track.has_ended = matches!(event, Event::End | Event::Gone);
-        let awaits_cause = track.spins.cause().is_some_and(|cause| cause.span.is_none());
+        let is_unheard =
+            |cause: &Cause| cause.span.is_none() || (cause.certain && cause.incident.is_none());
+        let awaits_cause = track.spins.cause().is_some_and(is_unheard);
         if track.has_ended && !awaits_cause {
             return Vec::from_iter(self.report(&mut track, State::Closed, host));
         }
@@ -177,7 +180,9 @@ impl Assembler {
         let chains = Chains::new(scan, self.occupants.running_at(scan.at_ns));
         let waiting = self.blocked.follow_waits(scan, &chains, self.judge.policy.limits.lockup_ns);
         self.charge_lock_waits(&waiting);
-        self.charge_cpu_waits(scan);
+        if !scan.is_repeat {
+            self.charge_cpu_waits(scan);
+        }
         let reports = self.blocked.judge(scan, &chains, &waiting, &self.judge, &mut self.ids, host);
         self.crowded_out += std::mem::take(&mut self.blocked.crowded_out);
         reports

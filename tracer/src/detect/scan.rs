@@ -10,9 +10,26 @@ use crate::incident::{Frame, Task, WaitReason};
 pub struct Scan {
     pub at_ns: u64,
     pub tasks: Vec<ScannedTask>,
+    /// It is an earlier scan that still holds for the waiters. Its other facts are old.
+    pub is_repeat: bool,
 }
 
 impl Scan {
+    pub fn waiters(&self) -> impl Iterator<Item = &ScannedTask> {
+        self.tasks.iter().filter(|each| each.lock.is_some())
+    }
+
+    /// Makes this a scan of `now_ns`. None of its waiters must have woken since. Giving up a lock
+    /// wakes one, so their holders are then the same too.
+    pub fn repeat_at(&mut self, now_ns: u64) {
+        let passed_ns = now_ns.saturating_sub(self.at_ns);
+        for each in self.tasks.iter_mut().filter(|each| each.activity == Activity::Running) {
+            each.cpu_ns += passed_ns;
+        }
+        self.at_ns = now_ns;
+        self.is_repeat = true;
+    }
+
     /// The task that has a preempted one's CPU. If that is kspan, it is the one that had it last.
     pub fn rival_of(&self, preempted: &ScannedTask) -> Option<&ScannedTask> {
         let rivals = self.tasks.iter().filter(|each| {

@@ -10,9 +10,9 @@ use super::{LEAST_HARM_NS, LockWaits, Observation};
 
 const SECOND_NS: u64 = 1_000_000_000;
 /// Scans take at most one part in this many of a CPU.
-const BUDGET_PARTS: u64 = 70;
+const BUDGET_PARTS: u64 = 80;
 /// The budget of this much quiet time is saved up, so that the first scans of a stall come at once.
-const SAVED_NS: u64 = 2 * SECOND_NS;
+const SAVED_NS: u64 = 10 * SECOND_NS;
 /// A scan that nothing has caused finds the waits that the table has missed.
 const IDLE_BUDGET_PARTS: u64 = 10_000;
 const LEAST_IDLE_GAP_NS: u64 = 10 * SECOND_NS;
@@ -34,6 +34,10 @@ pub struct ScanSchedule {
 }
 
 impl ScanSchedule {
+    pub fn is_under_way(&self) -> bool {
+        self.is_under_way
+    }
+
     fn may_start(&self, now_ns: u64) -> bool {
         !self.is_under_way && now_ns >= self.spent_until_ns
     }

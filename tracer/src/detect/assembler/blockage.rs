@@ -97,7 +97,7 @@ impl Blockage {
         self.scans += 1;
         Waiting::add_all(waiters, &mut self.victims);
         let is_same_task = subject.task.tid == self.span.task.tid;
-        if is_same_task {
+        if is_same_task && !scan.is_repeat {
             self.samples.add(&subject.stack);
             self.span.cpu = subject.cpu;
             self.note_state(root, subject, scan, chains);

@@ -48,7 +48,7 @@ impl Bench {
         let mut incidents = Vec::new();
         for round in 0..4 * seconds as u32 {
             self.host.now_ns += 250 * MS;
-            let scan = Scan { at_ns: self.host.now_ns, tasks: tasks(round) };
+            let scan = Scan { at_ns: self.host.now_ns, tasks: tasks(round), is_repeat: false };
             let reports = self.assembler.observe_scan(&scan, &self.host);
             incidents.extend(reports.into_iter().map(|report| report.incident));
         }
