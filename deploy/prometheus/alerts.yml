@@ -1,8 +1,22 @@
 # Only KspanLockup pages. These rules need those of recording.yml.
+#
+# To make each `runbook` a link, give Prometheus the external label `runbook_kspan`, with the URL of
+# your copy of runbook.md.
 
 groups:
   - name: kspan-incidents
     rules:
+      # The one lockup that each page describes: a running one if there is any, and else the longest.
+      # The last part serves when the host has died. This is in the alert's own group, so that it is
+      # there for the very first notification.
+      - record: instance_kind_culprit:kspan_lockup_info:worst
+        expr: |
+          topk without (id, state, name, process, owner) (1, kspan_lockup_info{state="open"})
+          or ignoring (id, state, name, process, owner)
+          topk without (id, state, name, process, owner) (1, kspan_lockup_info)
+          or ignoring (id, state, name, process, owner)
+          topk without (id, state, name, process, owner) (1, last_over_time(kspan_lockup_info[15m]))
+
       # The first part fires for 15 minutes, even if the host then dies. It asks only whether the
       # timestamp is new to Prometheus, and never compares it with Prometheus's clock. The age keeps
       # an old lockup from paging when a host is first scraped; an older kspan does not export it.
@@ -35,12 +49,21 @@ groups:
         annotations:
           summary: "Soft lockup in {{ $labels.culprit }} on {{ $labels.instance }}"
           description: >-
+            {{ with printf "instance_kind_culprit:kspan_lockup_info:worst{instance=%q,kind=%q,culprit=%q}" $labels.instance $labels.kind $labels.culprit | query }}{{ with first . -}}
+            {{ or .Labels.process "A CPU" }}{{ with .Labels.owner }} in {{ . }}{{ end }}
+            spent {{ printf "%.1f" .Value }} s in {{ .Labels.kind }} {{ .Labels.name }} without sleeping, and
+            {{ if eq .Labels.state "open" }}was still running at the last scrape{{ else }}that has ended{{ end }}.
+            {{- end }}{{ else -}}
             A {{ $labels.kind }} span ran in the kernel past lockup_time without sleeping.
-            Preemption can hide that from the kernel's own detector.
+            {{- end }}
+            Preemption can hide that from the kernel's own detector, so dmesg may be empty.
           action: Read the incident. Unless it only waited for another, stop or move its workload.
-          # Not by culprit, which can still change while the path runs.
-          incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents?severity=lockup'
-          runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
+          # An older kspan does not say which incident it is.
+          incidents: >-
+            {{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents
+            {{- with printf "instance_kind_culprit:kspan_lockup_info:worst{instance=%q,kind=%q,culprit=%q}" $labels.instance $labels.kind $labels.culprit | query -}}
+            /{{ . | first | label "id" }}{{ else }}?severity=lockup{{ end }}
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspanlockup'
 
       - alert: KspanRecurringSlowPath
         expr: |
@@ -56,7 +79,7 @@ groups:
             times in an hour.
           action: Read the incidents' stacks. If the path is expected, give it a rule.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents?culprit={{ $labels.culprit | urlquery }}'
-          runbook: /usr/share/doc/kspan/runbook.md#kspanrecurringslowpath
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspanrecurringslowpath'
 
       - alert: KspanTasksBlocked
         expr: |
@@ -75,7 +98,25 @@ groups:
             minutes.
           action: Read the incident, which names the holder. Stopping its victims will not help.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents?trigger=blocked'
-          runbook: /usr/share/doc/kspan/runbook.md#kspantasksblocked
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspantasksblocked'
+
+      - alert: KspanSustainedKernelTime
+        expr: |
+          sum without (severity, trigger) (
+            increase(kspan_incidents_total{trigger="sustained"}[15m])
+          ) > 0
+          or
+          kspan_open_sustained_incidents > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Short {{ $labels.kind }} spans keep a CPU busy on {{ $labels.instance }}"
+          description: >-
+            One kernel path has been over its share of a CPU, now or in the last 15 minutes. By
+            default that is direct reclaim, direct compaction or spinning on a lock.
+          action: Read the incident, which names the path, the heaviest process and often the reason.
+          incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents?trigger=sustained'
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspansustainedkerneltime'
 
   - name: kspan-scheduler
     rules:
@@ -100,7 +141,7 @@ groups:
             {{- end }}
           action: Run `kspan record` on the host to see whom they wait for, and try preempt=full.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
-          runbook: /usr/share/doc/kspan/runbook.md#kspankworkerstarvation
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspankworkerstarvation'
 
       - alert: KspanPreemptionInFaults
         expr: |
@@ -116,7 +157,7 @@ groups:
             spinlock meanwhile, its peers spin until it runs again.
           action: Give the process huge pages, or have it touch its shared memory at start-up.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
-          runbook: /usr/share/doc/kspan/runbook.md#kspanpreemptioninfaults
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspanpreemptioninfaults'
 
       - alert: KspanPreemptionModelChanged
         expr: |
@@ -134,7 +175,7 @@ groups:
           description: It was another within the last hour. Latency and throughput can change with it.
           action: Confirm that this was meant, and compare run-queue latency before and after.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
-          runbook: /usr/share/doc/kspan/runbook.md#kspanpreemptionmodelchanged
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspanpreemptionmodelchanged'
 
   - name: kspan-health
     rules:
@@ -149,7 +190,7 @@ groups:
           description: Long kernel paths can go unreported, or be blamed on the wrong span.
           action: Read `journalctl -u kspan -p warning` on the host, which gives the cause and the fix.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
-          runbook: /usr/share/doc/kspan/runbook.md#kspanblind
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspanblind'
 
       - alert: KspanUnableToLook
         expr: increase(kspan_blind_seconds_total[15m]) > 0
@@ -160,7 +201,7 @@ groups:
           description: It had neither a hook nor samples to show them, so a stall may have gone unreported.
           action: Read `journalctl -u kspan -p warning` on the host, which gives the cause and the fix.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
-          runbook: /usr/share/doc/kspan/runbook.md#kspanunabletolook
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspanunabletolook'
 
       - alert: KspanStuck
         expr: kspan_thread_stuck == 1
@@ -172,13 +213,13 @@ groups:
           description: Long kernel paths can go unreported, or lack their names.
           action: Run `kspan top` on the host, which says what the thread waits for.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
-          runbook: /usr/share/doc/kspan/runbook.md#kspanstuck
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspanstuck'
 
-      # The first four reasons cost detail only. A trickle of the last three is normal.
+      # The first five reasons cost detail only. A trickle of the last three is normal.
       - alert: KspanLosingEvents
         expr: |
           rate(kspan_lost_events_total{
-            reason!~"work_queued|table_full|missed_detail|missed_switch|missed_run|missed_exit|missed_call"
+            reason!~"work_queued|table_full|profile|missed_detail|missed_switch|missed_run|missed_exit|missed_call"
           }[10m]) > 0
           or
           rate(kspan_lost_events_total{reason=~"missed_run|missed_exit|missed_call"}[10m]) > 10
@@ -190,7 +231,7 @@ groups:
           description: Incidents may be missing, or lack their stacks.
           action: Look the reason up in the runbook.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
-          runbook: /usr/share/doc/kspan/runbook.md#kspanlosingevents
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspanlosingevents'
 
       - alert: KspanDown
         expr: up{job="kspan"} == 0
@@ -202,7 +243,7 @@ groups:
           description: A lockup on this host would page nobody.
           action: Run `systemctl status kspan` on the host, and read the target's error in Prometheus.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
-          runbook: /usr/share/doc/kspan/runbook.md#kspandown
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspandown'
 
       - alert: KspanReloadRefused
         expr: kspan_config_last_reload_successful == 0
@@ -214,4 +255,4 @@ groups:
           description: The old settings are in force, and the next restart will fail.
           action: Read `journalctl -u kspan -p err` on the host, fix the line that it names and reload.
           incidents: '{{ or $labels.scheme "http" }}://{{ $labels.instance }}/incidents'
-          runbook: /usr/share/doc/kspan/runbook.md#kspanreloadrefused
+          runbook: '{{ or $externalLabels.runbook_kspan "/usr/share/doc/kspan/runbook.md" }}#kspanreloadrefused'

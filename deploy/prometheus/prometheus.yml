@@ -4,6 +4,8 @@
 global:
   scrape_interval: 15s
   evaluation_interval: 15s
+  # With this, the `runbook` of each alert is a link to your copy of runbook.md.
+  #external_labels: {runbook_kspan: "https://wiki.example/kspan/runbook"}
 
 rule_files:
   - recording.yml

@@ -65,6 +65,7 @@ fi
 
 %files
 %dir /etc/kspan
+%dir /etc/kspan/conf.d
 %config(noreplace) /etc/kspan/kspan.toml
 /usr/bin/kspan
 /usr/lib/systemd/system/kspan.service

@@ -1,5 +1,6 @@
 //! Settings: the flags, laid over the configuration file, laid over the defaults.
 
+mod drop_ins;
 mod file;
 
 use std::net::SocketAddr;
@@ -122,6 +123,9 @@ pub struct DaemonFlags {
     /// Export scheduler metrics by cgroup too
     #[arg(long)]
     pub cgroup_metrics: bool,
+    /// Write each lockup to the kernel's log too, for agents that watch it for "soft lockup"
+    #[arg(long)]
+    pub kmsg: bool,
 }
 
 /// The kernel allows no more threads than this.
@@ -151,6 +155,7 @@ pub struct Config {
     pub duration: Option<Duration>,
     pub format: Format,
     pub output: Option<PathBuf>,
+    pub kmsg: bool,
     pub features: Features,
     pub web: Web,
     pub storage: Storage,
@@ -183,7 +188,9 @@ impl Config {
         };
         let mut rules = file.rule;
         if file.default_rules.unwrap_or(true) {
-            rules.extend(file::File::parse(DEFAULT_RULES)?.rule);
+            let mut defaults = file::File::parse(DEFAULT_RULES)?.rule;
+            file::number_rules(&mut defaults, " of the defaults");
+            rules.extend(defaults);
         }
         fn first_given<T>(flag: Vec<T>, file: value::OneOrMany<T>) -> Vec<T> {
             if flag.is_empty() { file.0 } else { flag }
@@ -220,6 +227,7 @@ impl Config {
             duration: flags.duration.or(file.duration).map(|interval| interval.0),
             format: flags.format.or(file.format).unwrap_or_default(),
             output: flags.output.or(file.output),
+            kmsg: daemon.kmsg || file.kmsg,
             features: Features {
                 mode,
                 by_comm: true,
@@ -259,6 +267,7 @@ impl Config {
             ("duration", self.duration != new.duration),
             ("format", self.format != new.format),
             ("output", self.output != new.output),
+            ("kmsg", self.kmsg != new.kmsg),
             ("mode", self.features.mode != new.features.mode),
             ("syscalls", self.features.syscalls_on_demand != new.features.syscalls_on_demand),
             ("max_tasks", self.features.max_tasks != new.features.max_tasks),

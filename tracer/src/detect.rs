@@ -7,6 +7,7 @@ mod judge;
 mod observation;
 pub mod paths;
 pub mod profile;
+mod rejudge;
 mod repeats;
 pub mod scan;
 mod schedule;
@@ -16,6 +17,7 @@ mod victims;
 
 pub use self::assembler::{Assembler, Host, LockWaits, Report};
 pub use self::observation::{Observation, SpanKey};
+pub use self::rejudge::rejudge;
 pub use self::repeats::RepeatLimiter;
 pub use self::schedule::ScanSchedule;
 pub use self::spinning::spin_reason;

@@ -46,9 +46,14 @@ pub fn release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()
 }
 
-/// The machine's name, as `uname -n` prints it.
+/// The machine's name, as `uname -n` prints it. A container has a name of its own, so a variable can
+/// give that of its machine.
 pub fn host_name() -> String {
-    crate::text::untrusted::text(rustix::system::uname().nodename().to_bytes())
+    let given = std::env::var_os("KSPAN_HOST").filter(|name| !name.is_empty());
+    let system = rustix::system::uname();
+    crate::text::untrusted::text(
+        given.as_ref().map_or(system.nodename().to_bytes(), |name| name.as_encoded_bytes()),
+    )
 }
 
 /// The kernel's random id for this boot, without hyphens, as the journal writes it.

@@ -1,6 +1,7 @@
-//! `cargo xtask dist`: a .deb, an .rpm and a tarball for each architecture.
+//! `cargo xtask dist`: a .deb, an .rpm, a tarball and a container image for each architecture.
 
 pub mod deb;
+pub mod image;
 mod payload;
 mod rpm;
 mod tarball;
@@ -38,6 +39,7 @@ pub fn run() -> Result<()> {
         let deb = deb::build(&payload, deb::Compression::Small, &folder)?;
         deb::lint(&deb)?;
         packages.extend([deb, rpm::build(&payload, &folder)?, tarball::build(&payload, &folder)?]);
+        packages.push(image::build(&payload, &folder)?);
     }
     write_checksums(&packages, &folder)?;
     packages.iter().for_each(|package| println!("{}", package.display()));

@@ -12,6 +12,7 @@ mod files;
 mod guest;
 mod install;
 mod kernel;
+mod kubernetes;
 mod module;
 mod packages;
 mod process;
@@ -52,7 +53,7 @@ enum Task {
     Vm(vm::Options),
     /// Show a soft lockup that lazy preemption hides from the kernel and not from kspan
     Demo,
-    /// Build the .deb, the .rpm and the static tarball for x86-64 and arm64, in target/dist
+    /// Build the .deb, the .rpm, the tarball and the container image for x86-64 and arm64, in target/dist
     Dist,
     /// Rebuild the checked-in BPF object
     BuildEbpf {
@@ -60,6 +61,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Rewrite the rules in deploy/kubernetes from those in deploy/prometheus
+    BuildRules,
     /// Lint the BPF programs
     ClippyEbpf,
 }
@@ -82,6 +85,7 @@ fn perform(task: Task) -> Result<ExitCode> {
         Task::Dist => dist::run()?,
         Task::BuildEbpf { check: true } => ebpf::check()?,
         Task::BuildEbpf { check: false } => ebpf::build()?,
+        Task::BuildRules => kubernetes::write_rules()?,
         Task::ClippyEbpf => ebpf::clippy()?,
     }
     Ok(ExitCode::SUCCESS)

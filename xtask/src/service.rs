@@ -51,6 +51,11 @@ pub fn guest(native: &Binaries) -> Result<Guest> {
     Ok(guest)
 }
 
+/// The container image, in a place that guests can see.
+pub fn image(native: &Binaries) -> Result<PathBuf> {
+    dist::image::build(&payload(native)?, &workspace::target().join("test-image"))
+}
+
 fn payload(native: &Binaries) -> Result<Payload<'_>> {
     let program = native.kspan()?;
     Ok(Payload {

@@ -27,6 +27,8 @@ impl Mode {
 /// proof of one entry this machine's kernel offers.
 pub const HOST_IN_LIGHT_MODE: &[&str] = &[
     "metrics::waits_switches",
+    "paths::a_storm",
+    "paths::the_longest",
     "prometheus::every_query",
     "prometheus::the_rules_read",
     "silence::",
@@ -54,6 +56,10 @@ pub struct Boot {
     pub single_threaded: bool,
     /// It runs the tests of the target `guest` whose names contain any of these.
     pub filters: &'static [&'static str],
+    /// Whether its tests get the container image, in `$KSPAN_IMAGE`.
+    pub has_image: bool,
+    /// A kernel that runs the same tests first, and leaves its results in the shared folder.
+    pub after_kernel: Option<&'static str>,
     /// Whether it is left to `--all`.
     pub only_in_all: bool,
     pub timeout: Duration,
@@ -70,6 +76,8 @@ const DEFAULT: Boot = Boot {
     cpu: None,
     single_threaded: false,
     filters: &[],
+    has_image: false,
+    after_kernel: None,
     only_in_all: false,
     timeout: Duration::from_secs(1500),
 };
@@ -142,6 +150,13 @@ pub const BOOTS: &[Boot] = &[
             "waits::spinners",
             "waits::a_cycle",
         ],
+        ..DEFAULT
+    },
+    Boot {
+        name: "7.x-lazy-node",
+        mode: Mode::Light,
+        has_image: true,
+        filters: &["container::", "kmsg::", "sustained::thrashing"],
         ..DEFAULT
     },
     Boot {
@@ -231,6 +246,20 @@ pub const BOOTS: &[Boot] = &[
         model: Model::Full,
         append: "randomize_kstack_offset=off",
         filters: &["exit_hook::", "stuck::a_start_that_the_kernel_holds_up"],
+        ..ALL
+    },
+    Boot {
+        name: "all-7.x-lazy-upgrade",
+        after_kernel: Some("6.12"),
+        filters: &["upgrade::"],
+        ..ALL
+    },
+    Boot { name: "all-7.x-lazy-paths", filters: &["sustained::", "reasons::"], ..ALL },
+    Boot {
+        name: "all-6.1-none-paths",
+        kernel: "6.1",
+        model: Model::None,
+        filters: &["sustained::thrashing", "reasons::"],
         ..ALL
     },
     lockdep("all-6.1-lockdep", "6.1-lockdep"),

@@ -16,14 +16,15 @@ use crate::dist::deb;
 use crate::guest::{self, Guest, stale_breakpoint};
 use crate::kernel::{Kernel, Stock};
 use crate::suite::{BOOTS, Boot, HOST_IN_LIGHT_MODE, Mode};
-use crate::{ebpf, install, module, process, service, shell, test_tools, workspace};
+use crate::{ebpf, install, kubernetes, module, process, service, shell, test_tools, workspace};
 
-const STEPS: [&str; 11] = [
+const STEPS: [&str; 12] = [
     "fmt",
     "clippy",
     "ebpf",
     "sparse",
     "shellcheck",
+    "manifests",
     "unit",
     "host",
     "packages",
@@ -43,8 +44,8 @@ pub struct Options {
     /// Boot every kernel in every model, not only the default few
     #[arg(long)]
     all: bool,
-    /// Run only these: fmt, clippy, ebpf, sparse, shellcheck, unit, host, packages, service,
-    /// guests, install, a kernel, or a guest
+    /// Run only these: fmt, clippy, ebpf, sparse, shellcheck, manifests, unit, host, packages,
+    /// service, guests, install, a kernel, or a guest
     #[arg(long, value_name = "STEP_OR_GUEST", num_args = 1..)]
     only: Vec<String>,
     /// Run only the tests whose names contain any of these
@@ -163,6 +164,9 @@ fn download(options: &Options, boots: &[&Boot]) {
     } else if !boots.is_empty() {
         let _ = test_tools::for_workloads();
     }
+    if options.wants("manifests") {
+        let _ = kubernetes::validator();
+    }
     if options.wants("packages") {
         let _ = deb::provide_lintian();
     }
@@ -170,7 +174,9 @@ fn download(options: &Options, boots: &[&Boot]) {
         let _ = service::prepare();
     }
     for boot in boots {
-        let _ = Kernel::fetch(boot.kernel).and_then(|kernel| guest::prepare(&kernel));
+        for kernel in boot.after_kernel.into_iter().chain([boot.kernel]) {
+            let _ = Kernel::fetch(kernel).and_then(|kernel| guest::prepare(&kernel));
+        }
     }
 }
 
@@ -208,6 +214,9 @@ fn lint_and_build(options: &Options, boots: &[&Boot], report: &Report) -> Option
     }
     if options.wants("shellcheck") {
         report.step("shellcheck", shell::lint);
+    }
+    if options.wants("manifests") {
+        report.step("manifests", kubernetes::check);
     }
     native
 }
@@ -286,6 +295,20 @@ impl Tests<'_> {
         }
         if boot.single_threaded {
             guest.single_threaded();
+        }
+        if boot.has_image {
+            guest.env("KSPAN_IMAGE", service::image(native)?);
+        }
+        let share = tempfile::tempdir()?;
+        if let Some(kernel) = boot.after_kernel {
+            let mut earlier = Guest::new(Kernel::fetch(kernel)?);
+            earlier
+                .timeout(boot.timeout)
+                .env(name, value)
+                .share(share.path())
+                .label_output(boot.name);
+            run_in(&mut earlier, binaries, "guest", &names)?;
+            guest.share(share.path());
         }
         run_in(&mut guest, binaries, "guest", &names)
     }

@@ -29,6 +29,8 @@ pub fn for_workloads() -> Result<()> {
         ("nft", "nftables"),
         ("stress-ng", "stress-ng"),
         ("mkfs.ext4", "e2fsprogs"),
+        ("runc", "runc"),
+        ("umoci", "umoci"),
     ])
 }
 

@@ -18,7 +18,7 @@ tests:
               summary: "Soft lockup in nft_do_chain [nf_tables] on a:10073"
               description: >-
                 A syscall span ran in the kernel past lockup_time without sleeping.
-                Preemption can hide that from the kernel's own detector.
+                Preemption can hide that from the kernel's own detector, so dmesg may be empty.
               action: Read the incident. Unless it only waited for another, stop or move its workload.
               incidents: https://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
@@ -42,7 +42,7 @@ tests:
               summary: "Soft lockup in unmap_vmas on a:10073"
               description: >-
                 A syscall span ran in the kernel past lockup_time without sleeping.
-                Preemption can hide that from the kernel's own detector.
+                Preemption can hide that from the kernel's own detector, so dmesg may be empty.
               action: Read the incident. Unless it only waited for another, stop or move its workload.
               incidents: http://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
@@ -68,7 +68,7 @@ tests:
               summary: "Soft lockup in shmem_undo_range on a:10073"
               description: >-
                 A syscall span ran in the kernel past lockup_time without sleeping.
-                Preemption can hide that from the kernel's own detector.
+                Preemption can hide that from the kernel's own detector, so dmesg may be empty.
               action: Read the incident. Unless it only waited for another, stop or move its workload.
               incidents: http://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
@@ -77,7 +77,7 @@ tests:
               summary: "Soft lockup in unmap_vmas on a:10073"
               description: >-
                 A syscall span ran in the kernel past lockup_time without sleeping.
-                Preemption can hide that from the kernel's own detector.
+                Preemption can hide that from the kernel's own detector, so dmesg may be empty.
               action: Read the incident. Unless it only waited for another, stop or move its workload.
               incidents: http://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
@@ -96,7 +96,7 @@ tests:
               summary: "Soft lockup in unmap_vmas on a:10073"
               description: >-
                 A syscall span ran in the kernel past lockup_time without sleeping.
-                Preemption can hide that from the kernel's own detector.
+                Preemption can hide that from the kernel's own detector, so dmesg may be empty.
               action: Read the incident. Unless it only waited for another, stop or move its workload.
               incidents: http://a:10073/incidents?severity=lockup
               runbook: /usr/share/doc/kspan/runbook.md#kspanlockup
@@ -196,3 +196,67 @@ tests:
               runbook: /usr/share/doc/kspan/runbook.md#kspantasksblocked
       - {eval_time: 40m, alertname: KspanTasksBlocked, exp_alerts: *blocked}
       - {eval_time: 50m, alertname: KspanTasksBlocked, exp_alerts: []}
+
+  - name: a page says who and how long, prefers the running lockup, and outlasts its host
+    interval: 1m
+    external_labels: {runbook_kspan: "https://wiki.example/kspan"}
+    input_series:
+      - series: 'kspan_last_incident_timestamp_seconds{instance="a:10073",kind="syscall",severity="lockup",culprit="unmap_vmas"}'
+        values: _x5 290x3 stale
+      - series: 'kspan_lockup_info{instance="a:10073",id="1-a",state="open",kind="syscall",name="munmap",culprit="unmap_vmas",process="postgres",owner="pod:shop/db-0"}'
+        values: _x5 21 81 stale
+      - series: 'kspan_lockup_info{instance="a:10073",id="1-a",state="closed",kind="syscall",name="munmap",culprit="unmap_vmas",process="postgres",owner="pod:shop/db-0"}'
+        values: _x7 95 95 stale
+      - series: 'kspan_lockup_info{instance="a:10073",id="1-b",state="closed",kind="syscall",name="munmap",culprit="unmap_vmas",process="java"}'
+        values: _x5 30x3 stale
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: KspanLockup
+        exp_alerts:
+          - exp_labels: &page {severity: critical, instance: "a:10073", kind: syscall, culprit: unmap_vmas}
+            exp_annotations:
+              summary: "Soft lockup in unmap_vmas on a:10073"
+              description: >-
+                postgres in pod:shop/db-0 spent 21.0 s in syscall munmap without sleeping, and was
+                still running at the last scrape.
+                Preemption can hide that from the kernel's own detector, so dmesg may be empty.
+              action: Read the incident. Unless it only waited for another, stop or move its workload.
+              incidents: http://a:10073/incidents/1-a
+              runbook: https://wiki.example/kspan#kspanlockup
+      - eval_time: 15m
+        alertname: KspanLockup
+        exp_alerts:
+          - exp_labels: *page
+            exp_annotations:
+              summary: "Soft lockup in unmap_vmas on a:10073"
+              description: >-
+                postgres in pod:shop/db-0 spent 95.0 s in syscall munmap without sleeping, and that
+                has ended.
+                Preemption can hide that from the kernel's own detector, so dmesg may be empty.
+              action: Read the incident. Unless it only waited for another, stop or move its workload.
+              incidents: http://a:10073/incidents/1-a
+              runbook: https://wiki.example/kspan#kspanlockup
+
+  - name: a sustained path warns for 15 minutes, and for as long as it goes on
+    interval: 1m
+    input_series:
+      - series: 'kspan_incidents_total{instance="a:10073",kind="fault",severity="slow",trigger="sustained"}'
+        values: 0x4 1x70
+      - series: 'kspan_open_sustained_incidents{instance="a:10073",kind="fault"}'
+        values: 0x4 1x40 0x30
+    alert_rule_test:
+      - {eval_time: 4m, alertname: KspanSustainedKernelTime, exp_alerts: []}
+      - eval_time: 5m
+        alertname: KspanSustainedKernelTime
+        exp_alerts: &sustained
+          - exp_labels: {severity: warning, instance: "a:10073", kind: fault}
+            exp_annotations:
+              summary: "Short fault spans keep a CPU busy on a:10073"
+              description: >-
+                One kernel path has been over its share of a CPU, now or in the last 15 minutes. By
+                default that is direct reclaim, direct compaction or spinning on a lock.
+              action: Read the incident, which names the path, the heaviest process and often the reason.
+              incidents: http://a:10073/incidents?trigger=sustained
+              runbook: /usr/share/doc/kspan/runbook.md#kspansustainedkerneltime
+      - {eval_time: 40m, alertname: KspanSustainedKernelTime, exp_alerts: *sustained}
+      - {eval_time: 50m, alertname: KspanSustainedKernelTime, exp_alerts: []}

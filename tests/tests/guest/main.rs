@@ -4,6 +4,7 @@
 
 mod bugs;
 mod classic_hooks;
+mod container;
 mod disk;
 mod evacuation;
 mod exit_hook;
@@ -11,15 +12,19 @@ mod graph;
 mod ground_truth;
 mod hazards;
 mod interrupt_budget;
+mod kmsg;
 mod lockdep;
 mod machine;
 mod nohz_full;
 mod on_demand;
 mod overload;
+mod reasons;
 mod scheduler;
 mod silence;
 mod starvation;
 mod stress;
 mod stuck;
+mod sustained;
+mod upgrade;
 mod waits;
 mod watch;

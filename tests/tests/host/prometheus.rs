@@ -104,6 +104,14 @@ impl Prometheus {
             ("instance", &host),
         ]);
         assert_eq!(notes.text("summary"), format!("Soft lockup in {culprit} on {host}"));
+        let description = notes.text("description");
+        for words in ["ks-alert", " s in syscall readv without sleeping", "dmesg may be empty"] {
+            assert!(description.contains(words), "{description}");
+        }
+        assert!(notes.text("incidents").ends_with(incident.text("id")), "{}", notes.0);
+        wait_for("the page to say that it is over", || {
+            self.firing().pop()?["annotations"]["description"].as_str()?.find("that has ended")
+        });
         (notes.text("incidents").to_owned(), incident)
     }
 }

@@ -1,6 +1,6 @@
 //! Incidents in the journal.
 
-use kspan_tests::{Record, Running, shell, wait_for};
+use kspan_tests::{KernelLog, Record, Running, shell, wait_for};
 
 use crate::unit::{Unit, run};
 
@@ -69,4 +69,19 @@ fn a_lockup_is_critical_while_it_runs_and_an_error_once_it_has_ended() {
     lockup("KSPAN_STATE=open").assert_is(&[("PRIORITY", "2")]);
     drop(stall);
     lockup("KSPAN_STATE=closed").assert_is(&[("PRIORITY", "3")]);
+}
+
+#[test]
+fn with_its_drop_in_the_service_writes_a_lockup_to_the_kernels_log() {
+    const DROP_IN: &str = "/etc/systemd/system/kspan.service.d/kmsg.conf";
+    let unit = Unit::running();
+    let mut log = KernelLog::from_now();
+    assert!(unit.reload_with("kmsg = true\nlockup_time = '2s'\ncomm = 'ks-endless'"));
+    let restart = "systemctl daemon-reload; systemctl restart kspan";
+    run(&format!("install -D -m 644 /usr/share/kspan/systemd/kmsg.conf {DROP_IN}; {restart}"));
+    let stall = Running::workload("endless");
+    wait_for("the line", || log.text().find("kspan: watchdog: BUG: soft lockup"));
+    drop(stall);
+    drop(unit);
+    run(&format!("rm {DROP_IN}; {restart}"));
 }

@@ -70,7 +70,7 @@ impl Check {
             Finding { subject: "web".into(), degraded: false, detail: web },
         ])?;
         for (number, doubt) in doubts(&config.policy, &names::all_syscalls()) {
-            stdout::write(line("WARNING", &format!("rule {number}"), &doubt))?;
+            stdout::write(line("WARNING", &config.policy.rules[number - 1].place, &doubt))?;
         }
         if self.settings_only {
             return Ok(ExitCode::SUCCESS);

@@ -4,6 +4,7 @@ mod export;
 mod list;
 mod show;
 mod summary;
+mod try_rules;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -35,6 +36,8 @@ enum Action {
     Export(export::Export),
     /// Group the incidents of many hosts by kernel path, and compare them with a baseline
     Summary(summary::Summarise),
+    /// Say which stored incidents a file of rules would have suppressed
+    TryRules(try_rules::TryRules),
 }
 
 impl Incidents {
@@ -48,6 +51,7 @@ impl Incidents {
         match self.action.unwrap_or(Action::List(self.list)) {
             Action::List(list) => list.run(&self.state_dir),
             Action::Summary(summary) => summary.run(&self.state_dir),
+            Action::TryRules(rules) => rules.run(&self.state_dir),
             Action::Show(show) => show.run(&self.state_dir),
             Action::Export(export) => export.run(&self.state_dir),
         }

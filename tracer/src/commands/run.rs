@@ -9,7 +9,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use super::stop::Stop;
 use crate::config::{Config, DaemonFlags, WatchFlags};
 use crate::daemon::sinks::output::{self, Destination};
-use crate::daemon::sinks::{self, Sink, journal};
+use crate::daemon::sinks::{self, Sink, journal, kmsg};
 use crate::daemon::{Options, Recent, Watchdog, systemd};
 use crate::kernel::privileges;
 use crate::policy::Policy;
@@ -117,6 +117,9 @@ fn sinks(config: &Config, writer: store::Writer, recent: Sink) -> Result<Vec<Sin
     let mut sinks = vec![sinks::store(writer), recent];
     if to_journal {
         sinks.push(journal::sink(config.format)?);
+    }
+    if config.kmsg {
+        sinks.push(kmsg::sink()?);
     }
     if let Some(destination) = config
         .output

@@ -43,6 +43,7 @@ pub struct File {
     pub store_max_megabytes: Option<NonZeroU32>,
     pub store_max_age: Option<Interval>,
     pub cgroup_metrics: bool,
+    pub kmsg: bool,
     pub default_rules: Option<bool>,
     pub web: Web,
     pub rule: Vec<Rule>,
@@ -66,6 +67,8 @@ impl File {
         {
             *named = path.parent().unwrap_or(path).join(&*named);
         }
+        number_rules(&mut file.rule, "");
+        super::drop_ins::add_to(&mut file, path)?;
         Ok(file)
     }
 
@@ -78,6 +81,13 @@ impl File {
             let message = advise(error.message().trim(), line);
             anyhow!("line {number}: {}", untrusted::text(message.replace('\n', "; ").as_bytes()))
         })
+    }
+}
+
+/// Tells each rule of one file where it is.
+pub fn number_rules(rules: &mut [Rule], of_file: &str) {
+    for (number, rule) in (1..).zip(rules) {
+        rule.place = format!("rule {number}{of_file}");
     }
 }
 

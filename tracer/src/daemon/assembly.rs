@@ -129,6 +129,7 @@ impl Assembly {
         let latest = self.status.policy.lock().clone();
         if !Arc::ptr_eq(&latest, &self.configured) {
             self.assembler.set_policy(enforceable(&latest, &self.status));
+            self.status.suppressed.lock().follow(&latest);
             self.configured = latest;
         }
     }
@@ -223,6 +224,9 @@ impl Assembly {
             delayed.into_iter().for_each(|incident| self.send_delayed(incident));
         }
 
+        for rule in self.assembler.suppressed.drain(..) {
+            self.status.suppressed.lock().count(rule);
+        }
         let mut open = self.assembler.open(&self.host);
         self.status.incidents.lock().follow(&open, Now::read());
         open.iter().for_each(|incident| self.note_estimated_length(incident));

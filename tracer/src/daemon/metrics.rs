@@ -4,8 +4,10 @@ mod blocking;
 mod family;
 mod incidents;
 mod kernel_time;
+mod lockups;
 mod longest;
 mod ranking;
+mod rules;
 mod usage;
 
 use std::sync::atomic::Ordering;
@@ -20,6 +22,7 @@ use self::family::Families;
 pub use self::incidents::{CulpritTime, IncidentMetrics, Now};
 pub use self::kernel_time::KernelTime;
 pub use self::longest::Longest;
+pub use self::rules::Suppressed;
 pub use self::usage::UsageMetrics;
 use crate::bpf::Mode;
 use crate::daemon::Status;
@@ -34,6 +37,7 @@ pub fn render(status: &Status) -> Result<String> {
     status.kernel_time.lock().export(&mut families);
     functions(&mut families, status, &stats);
     status.incidents.lock().export(&mut families, Now::read());
+    status.suppressed.lock().export(&mut families);
     status.blocking.lock().export(&mut families, crate::kernel::now_ns());
     scheduler(&mut families, status, &stats);
     status.usage.lock().export(&mut families);
@@ -204,6 +208,9 @@ fn health(families: &mut Families, status: &Status, stats: &Stats) {
             "0 if the last reload was refused, so that the old settings are in force.",
         )
         .value(&[], u8::from(!status.last_reload_failed.load(Ordering::Relaxed)).into());
+    families
+        .gauge("kspan_kernel_info", "The kernel's release, and the machine's architecture.")
+        .value(&[("release", &crate::kernel::release()), ("arch", std::env::consts::ARCH)], 1.0);
     families
         .gauge("kspan_build_info", "The version of kspan.")
         .value(&[("version", env!("CARGO_PKG_VERSION"))], 1.0);

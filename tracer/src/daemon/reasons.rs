@@ -57,7 +57,7 @@ const REASONS: &[(Sign, LookUp)] = &[
     ),
     (
         Sign::Stack(&[
-            "mem_cgroup_iter", "memcg_stat_show", "memory_stat_show", "memcg_numa_stat_show",
+            "mem_cgroup_iter", "shrink_node_memcgs", "memcg_stat_show", "memory_stat_show", "memcg_numa_stat_show",
             "cgroup_rstat_flush", "cgroup_rstat_flush_locked", "css_rstat_flush",
         ]),
         counts::cgroups,

@@ -1,6 +1,7 @@
 //! Where incident records go. Each sink has a thread and a queue of its own.
 
 pub mod journal;
+pub mod kmsg;
 pub mod output;
 
 use std::sync::Arc;

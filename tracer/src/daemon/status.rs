@@ -11,7 +11,7 @@ use tracer_common::{Kind, Loss, Stats};
 use crate::bpf::{Features, Probes, Shared, Watched};
 use crate::daemon::health::{Dropped, Drops, Finding, Heartbeats, Thread};
 use crate::daemon::metrics::{
-    Blocking, CulpritTime, IncidentMetrics, KernelTime, Longest, UsageMetrics,
+    Blocking, CulpritTime, IncidentMetrics, KernelTime, Longest, Suppressed, UsageMetrics,
 };
 use crate::daemon::profiles::Profiles;
 use crate::incident::{Incident, Severity};
@@ -52,6 +52,7 @@ pub struct Status {
     /// The open incidents, as of a moment ago and without user stacks.
     pub(super) open: Mutex<Vec<Incident>>,
     pub(super) incidents: Mutex<IncidentMetrics>,
+    pub(super) suppressed: Mutex<Suppressed>,
     pub(super) longest: Mutex<Longest>,
     pub(super) blocking: Mutex<Blocking>,
     pub(super) usage: Mutex<UsageMetrics>,
@@ -81,6 +82,7 @@ impl Status {
             blind_ns: AtomicU64::new(0),
             interrupts_untimed_ns: AtomicU64::new(0),
             samples_softirqs: probes.kernel_features.layout.samples_softirqs != 0,
+            suppressed: Mutex::new(Suppressed::new(&policy)),
             policy: Mutex::new(Arc::new(policy)),
             last_reload_failed: AtomicBool::new(false),
             preemption: Mutex::new(preemption),
@@ -189,6 +191,7 @@ impl Status {
             Loss::WorkQueued.label(),
             Loss::TableFull.label(),
             Loss::MissedSwitch.label(),
+            Loss::Profile.label(),
             Dropped::MissedDetail.label(),
         ];
         self.lost_events(stats)

@@ -95,6 +95,9 @@ pub struct Assembler {
     sustained: Sustained,
     /// Spans that were given up to make room for others.
     pub crowded_out: u64,
+    /// For each span that has ended with no incident only thanks to a rule, the label of that rule.
+    /// The caller empties this.
+    pub suppressed: Vec<Arc<str>>,
 }
 
 impl Assembler {
@@ -110,6 +113,7 @@ impl Assembler {
             blocked: Blocked::default(),
             sustained: Sustained::default(),
             crowded_out: 0,
+            suppressed: Vec::new(),
         }
     }
 
@@ -171,6 +175,7 @@ impl Assembler {
         }
         if state != State::Open {
             self.leave_with_cause(track);
+            self.suppressed.extend(track.suppressed_by.take().filter(|_| report.is_none()));
         }
         report
     }

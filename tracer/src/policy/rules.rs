@@ -164,7 +164,7 @@ impl Rule {
     pub fn label(&self) -> Arc<str> {
         const LONGEST_BYTES: usize = 120;
         let label = self.reason.as_ref().unwrap_or(&self.place);
-        untrusted::text(label[..label.floor_char_boundary(LONGEST_BYTES)].as_bytes()).into()
+        untrusted::text(&label.as_bytes()[..label.floor_char_boundary(LONGEST_BYTES)]).into()
     }
 
     /// Whether all that it does is to limit a share. Its `lockup_time` is then the time for that.

@@ -9,7 +9,9 @@ use crate::arch::Arch;
 use crate::{files, packages, process, workspace};
 
 /// Files of the checkout, and where they go under the prefix.
-const FILES: [(&str, &str); 8] = [
+const FILES: [(&str, &str); 10] = [
+    ("deploy/kmsg.conf", "share/kspan/systemd/kmsg.conf"),
+    ("deploy/rules/starter.toml", "share/kspan/rules/starter.toml"),
     ("deploy/kspan.sysusers", "lib/sysusers.d/kspan.conf"),
     ("deploy/grafana/kspan.json", "share/kspan/grafana/kspan.json"),
     ("deploy/node-problem-detector/kspan.json", "share/kspan/node-problem-detector/kspan.json"),
@@ -52,6 +54,7 @@ impl Payload<'_> {
             files::copy(&page, &place)?;
         }
         files::copy(&checkout.join("deploy/kspan.toml"), &root.join("etc/kspan/kspan.toml"))?;
+        files::make_folder(&root.join("etc/kspan/conf.d"))?;
         let unit = files::read_text(&checkout.join("deploy/kspan.service"))?;
         files::write(
             &under_prefix.join("lib/systemd/system/kspan.service"),
@@ -67,7 +70,7 @@ impl Payload<'_> {
         files::list(&share.join("man/man1"))?.iter().try_for_each(|page| compress(page))
     }
 
-    fn write_program(&self, bin: &Path) -> Result<()> {
+    pub fn write_program(&self, bin: &Path) -> Result<()> {
         let strip = format!("{}-linux-gnu-strip", self.arch.machine());
         let package = format!("binutils-{}-linux-gnu", self.arch.machine().replace('_', "-"));
         packages::provide(&[(&strip, &package)])?;

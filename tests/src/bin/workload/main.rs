@@ -11,6 +11,7 @@ mod harmless;
 mod kvm;
 mod long;
 mod scheduler;
+mod storms;
 mod sys;
 mod timed;
 mod waits;
@@ -61,6 +62,9 @@ fn main() {
         "watched-folder" => waits::watched_folder(&words[1], number(2)),
         "vfork" => waits::vfork(millis(1)),
         "crowd" => waits::crowd(number(1), &words[2], &words[3..].join(" ")),
+        "ports" => storms::exhausted_ports(millis(1)),
+        "thrash" => storms::thrash(millis(1), &words[2]),
+        "renamed-calls" => storms::renamed_calls(millis(1)),
         "time-getppid" => timed::getppid(millis(1)),
         "time-pipe" => timed::pipe(millis(1)),
         "time-faults" => timed::faults(millis(1)),

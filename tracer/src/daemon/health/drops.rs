@@ -25,6 +25,7 @@ pub enum Dropped {
     Scan,
     Output,
     Journal,
+    Kmsg,
     Store,
 }
 

@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use tracer_common::Kind;
 
 use super::Families;
+use super::lockups::Lockups;
 use crate::detect::SETTLED_NS;
 use crate::incident::{Incident, Severity, State, Trigger};
 use crate::text::units::seconds;
@@ -38,6 +39,7 @@ pub struct IncidentMetrics {
     culprits: BTreeMap<(Kind, String, String), (u64, Duration)>,
     other_culprits_ns: [u64; Kind::COUNT],
     open: HashMap<String, Open>,
+    lockups: Lockups,
 }
 
 /// The kernel time of all incidents on one path.
@@ -51,6 +53,7 @@ pub struct CulpritTime {
 struct Open {
     kind: Kind,
     severity: Severity,
+    trigger: Trigger,
     /// The culprit of its last record. The store has that record, and not what has been sampled since.
     culprit: String,
     charged_ns: u64,
@@ -71,6 +74,7 @@ impl IncidentMetrics {
     /// Counts one record. `reached` says that it is the incident's first at its severity.
     pub fn count(&mut self, incident: &Incident, reached: bool, now: Now) {
         let Incident { kind, severity, .. } = *incident;
+        self.lockups.update(incident, now.uptime);
         if reached {
             *self.totals.entry((kind, severity, incident.trigger)).or_default() += 1;
             self.last.insert((kind, severity, incident.culprit_label().into()), now);
@@ -84,7 +88,10 @@ impl IncidentMetrics {
         let charged_ns = self.open.remove(&incident.id).map_or(0, |open| open.charged_ns);
         if incident.state == State::Open {
             let culprit = incident.culprit_label().to_owned();
-            self.open.insert(incident.id.clone(), Open { kind, severity, culprit, charged_ns });
+            self.open.insert(
+                incident.id.clone(),
+                Open { kind, severity, trigger: incident.trigger, culprit, charged_ns },
+            );
         } else {
             self.charge(incident, incident.culprit_label().to_owned(), charged_ns, now);
         }
@@ -93,6 +100,7 @@ impl IncidentMetrics {
     /// Keeps up with the incidents that are open, so that one that never ends is counted too. A
     /// shorter one is charged only when it closes, to the culprit that all its samples show.
     pub fn follow(&mut self, open: &[Incident], now: Now) {
+        open.iter().for_each(|incident| self.lockups.update(incident, now.uptime));
         for incident in open.iter().filter(|incident| incident.total_kernel_ns >= SETTLED_NS) {
             if let Some(known) = self.open.get_mut(&incident.id) {
                 let charged_ns = known.charged_ns;
@@ -146,7 +154,8 @@ impl IncidentMetrics {
         all
     }
 
-    pub fn export(&self, families: &mut Families, now: Now) {
+    pub fn export(&mut self, families: &mut Families, now: Now) {
+        self.lockups.export(families, now.uptime);
         let pairs = || {
             Kind::ALL
                 .into_iter()
@@ -180,6 +189,18 @@ impl IncidentMetrics {
                 .filter(|open| (open.kind, open.severity) == (kind, severity))
                 .count();
             family.value(&[("kind", kind.label()), ("severity", severity.label())], count as f64);
+        }
+        let mut family = families
+            .gauge("kspan_open_sustained_incidents", "Open incidents with the trigger sustained.");
+        for kind in Kind::ALL
+            .into_iter()
+            .filter(|&kind| can_occur(kind, Severity::Slow, Trigger::Sustained))
+        {
+            let sustained = self
+                .open
+                .values()
+                .filter(|open| open.kind == kind && open.trigger == Trigger::Sustained);
+            family.value(&[("kind", kind.label())], sustained.count() as f64);
         }
         let mut family = families.gauge(
             "kspan_last_incident_timestamp_seconds",

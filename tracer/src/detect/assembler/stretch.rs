@@ -1,5 +1,7 @@
 //! One stretch of a span, which is judged by its own length and its own samples.
 
+use std::sync::Arc;
+
 use tracer_common::Stretch;
 
 use super::spin::Cause;
@@ -7,6 +9,7 @@ use crate::detect::Observation;
 use crate::detect::judge::{Evidence, Judge, MatchedRule, Verdict, judge_stretch};
 use crate::detect::profile::Profile;
 use crate::incident::Trigger;
+use crate::policy::Effect;
 
 #[derive(Default)]
 pub struct SampledStretch {
@@ -20,6 +23,8 @@ pub struct SampledStretch {
     pub rule: MatchedRule,
     /// The worst so far. A verdict is never taken back.
     pub verdict: Option<Verdict>,
+    /// Whether the general limits would make an incident of it.
+    passes_general_limit: bool,
 }
 
 impl SampledStretch {
@@ -68,6 +73,14 @@ impl SampledStretch {
             |effect| judge_stretch(evidence, effect).filter(|verdict| Some(verdict.rank()) > rank),
         );
         self.verdict = worse.or(self.verdict.take());
+        self.passes_general_limit =
+            judge_stretch(evidence, &Effect::of(judge.policy.limits)).is_some();
+    }
+
+    /// The label of the rule that alone keeps it from being an incident.
+    pub fn suppressed_by(&self) -> Option<Arc<str>> {
+        let is_suppressed = self.passes_general_limit && self.verdict.is_none();
+        self.rule.effect.as_ref().filter(|_| is_suppressed)?.rule.clone()
     }
 
     /// Whether it was long enough to be judged, and a rule says to ignore it.

@@ -4,6 +4,8 @@
 //! for the last time when it ends. After that only the worst one is kept by itself, and the rest go
 //! into the total, unless a rule has pardoned them.
 
+use std::sync::Arc;
+
 use tracer_common::{Event, Kind, Stretch};
 
 use super::raised::{Grounds, Ids, Raised};
@@ -63,6 +65,8 @@ pub struct Track {
     pub victims: VictimTally,
     /// The span is over, and only waits to hear of its cause.
     pub has_ended: bool,
+    /// The label of the last rule that kept it from passing one of the general limits.
+    pub suppressed_by: Option<Arc<str>>,
 }
 
 impl Track {
@@ -82,6 +86,7 @@ impl Track {
             spins: Spins::default(),
             victims: VictimTally::default(),
             has_ended: false,
+            suppressed_by: None,
         }
     }
 
@@ -108,6 +113,7 @@ impl Track {
             self.current.end();
         }
         self.current.judge(&self.latest, self.proven_ns(), self.spins.cause(), judge);
+        self.suppressed_by = self.current.suppressed_by().or(self.suppressed_by.take());
         self.judge_total(judge);
 
         let severity = self.severity();
@@ -251,6 +257,9 @@ impl Track {
             || judge.effect(&self.latest, Trigger::TotalTime, &self.total_samples()),
             |effect| judge_total(proven_ns, effect),
         );
+        if proven_ns >= judge.policy.limits.max_total_ns {
+            self.suppressed_by = rule.effect.as_ref().and_then(|effect| effect.rule.clone());
+        }
         self.total.rule = rule;
     }
 

@@ -219,3 +219,14 @@ fn identical_registers_make_an_incident_only_if_the_stacks_show_long_work() {
         assert_eq!(bench.sample(500, stack).len(), usize::from(is_incident), "{stack}");
     }
 }
+
+#[test]
+fn a_span_counts_as_suppressed_only_if_a_rule_alone_kept_it_from_being_an_incident() {
+    for (ms, expected) in [(90, &[][..]), (500, &["big"]), (2500, &[])] {
+        let rule = "[[rule]]\nreason = 'big'\nname = 'munmap'\nmax_kernel_time = '2s'";
+        let mut bench = Bench::new(Kind::Syscall, "munmap", rule);
+        bench.run(ms / 2, Event::Sample);
+        bench.run(ms / 2, Event::End);
+        assert_eq!(Vec::from_iter(bench.assembler.suppressed.iter().map(|rule| &**rule)), expected);
+    }
+}
