@@ -100,6 +100,8 @@ pub struct Layout {
     pub task_stack: u32,
     pub mutex_wait_list: u32,
     pub rwsem_wait_list: u32,
+    /// Set if an rwsem points to its first waiter, and has no list of its own.
+    pub rwsem_first_waiter: u32,
 
     // Each of these is the distance from a CPU's run queue to another of its per-CPU variables, as
     // a signed number, or 0 where the kernel lacks the variable.

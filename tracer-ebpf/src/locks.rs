@@ -1,7 +1,8 @@
 //! Which lock a sleeping task waits for, and who holds it. The first of these that the kernel has
 //! is used:
 //!
-//! - From Linux 6.15, `task->blocker` points to the lock.
+//! - From Linux 6.15, `task->blocker` points to the lock. A killable wait for an rwsem does not set
+//!   it, and nearly every wait for `mmap_lock` is one. Those are found as on other kernels.
 //! - On PREEMPT_RT, `task->pi_blocked_on` does.
 //! - Elsewhere, the task's entry in the lock's queue lies on its own stack, and leads to the lock.
 //!
@@ -15,6 +16,9 @@ use crate::memory::{field_at, layout, read_word, word_at};
 /// The low bits of a lock's `owner` are flags.
 const OWNER_FLAGS: u64 = 0x7;
 const RWSEM_READER_OWNED: u64 = 0x1;
+const TASK_WAKEKILL: u32 = 0x100;
+/// The frames of the scheduler and of a lock's slow path take under half of this.
+const STACK_WORDS: u64 = 128;
 
 /// The id of the task at an address, or 0 if there is no task.
 #[inline(never)]
@@ -33,7 +37,13 @@ fn held_by(kind: LockKind, owner: u64) -> LockWait {
 #[inline(always)]
 pub fn wait_of(task: u64, state: u32) -> LockWait {
     if layout!(task_blocker) != 0 {
-        from_blocker(word_at(task, layout!(task_blocker)))
+        let blocker = word_at(task, layout!(task_blocker));
+        let may_be_unmarked = blocker == 0 && state & TASK_WAKEKILL != 0;
+        if may_be_unmarked && layout!(task_saved_sp) != 0 {
+            from_stack(task)
+        } else {
+            from_blocker(blocker)
+        }
     } else if layout!(task_pi_blocked_on) != 0 {
         from_rt_waiter(task, state)
     } else if layout!(task_saved_sp) != 0 {
@@ -89,16 +99,33 @@ fn is_queued_entry_of(node: u64, task: u64) -> bool {
 
 #[inline(always)]
 fn from_stack(task: u64) -> LockWait {
-    /// The frames of the scheduler and of a lock's slow path take under half of this.
-    const WORDS: u64 = 128;
     let top = word_at(task, layout!(task_saved_sp));
-    for index in 0..WORDS {
+    for index in 0..STACK_WORDS {
         let node = top + 8 * index;
         if is_queued_entry_of(node, task) {
-            return from_entry(node);
+            let has_head = layout!(rwsem_first_waiter) == 0;
+            return if has_head { from_entry(node) } else { from_headless_entry(node, top) };
         }
     }
     LockWait::NONE
+}
+
+/// In Linux 7, an rwsem points to the first entry of its queue, and no entry points back. But the
+/// slow path needs the lock's address when it wakes, so that is among the registers on the stack.
+#[inline(always)]
+fn from_headless_entry(entry: u64, top: u64) -> LockWait {
+    for index in 0..STACK_WORDS {
+        let rwsem = read_word(top + 8 * index);
+        if is_first_waiter(entry, rwsem) {
+            return held_by(LockKind::Rwsem, word_at(rwsem, layout!(rwsem_owner)));
+        }
+    }
+    held_by(LockKind::Behind, word_at(word_at(entry, PREVIOUS), WAITER))
+}
+
+#[inline(never)]
+fn is_first_waiter(entry: u64, rwsem: u64) -> bool {
+    word_at(rwsem, layout!(rwsem_first_waiter)) == entry && is_contended_rwsem(rwsem)
 }
 
 /// Only the first and the last entry of a queue are next to the lock. Any other names the one ahead

@@ -37,7 +37,9 @@ pub fn find(layout: &mut Layout, structs: &Structs, marks_rwsems: bool) -> Optio
     layout.mutex_owner = mutex_owner;
     layout.rwsem_owner = rwsem_owner;
     let blocker = any(&["task_struct.blocker", "task_struct.blocker_mutex"]);
-    if !(marks_rwsems && blocker.is_some()) && find_wait_queue(layout, structs).is_some() {
+    let finds_all_queues =
+        find_wait_queue(layout, structs).is_some() && layout.rwsem_first_waiter == 0;
+    if !(marks_rwsems && blocker.is_some()) && finds_all_queues {
         return Some(LockEvidence::WaitQueue);
     }
     layout.task_blocker = blocker.unwrap_or(0);
@@ -66,8 +68,12 @@ fn find_wait_queue(layout: &mut Layout, structs: &Structs) -> Option<()> {
     if expected.iter().any(|&(path, offset)| structs.offset(path) != Some(offset)) {
         return None;
     }
-    layout.mutex_wait_list = structs.offset("mutex.wait_list")?;
-    layout.rwsem_wait_list = structs.offset("rw_semaphore.wait_list")?;
+    if let Some(first_waiter) = structs.offset("rw_semaphore.first_waiter") {
+        layout.rwsem_first_waiter = first_waiter;
+    } else {
+        layout.mutex_wait_list = structs.offset("mutex.wait_list")?;
+        layout.rwsem_wait_list = structs.offset("rw_semaphore.wait_list")?;
+    }
     layout.task_stack = structs.offset("task_struct.stack")?;
     // This comes last, because it turns the search on.
     let on_x86 = structs.offset("task_struct.thread.sp");
