@@ -120,7 +120,7 @@ fn the_image_reports_a_stall_in_another_container_under_the_names_of_its_pod() {
         ("why", "The file is /dev/urandom."),
         ("preempt_model", "lazy"),
     ]);
-    record.assert_frame("urandom_read");
+    record.assert_frame("get_random_bytes_user");
     assert_ne!(record.0["user_stack"][0], "[unresolved]", "{record:?}");
     kspan.stop();
     assert_eq!(stored(Path::new("/var/lib/kspan"), &["--pod=db-0", "--name=readv"]).len(), 1);

@@ -2,14 +2,15 @@
 
 use kspan_tests::*;
 
-/// The first number in the reason of the last incident in `syscall`.
+/// The number that follows `words` in the reason of the last incident in `syscall`.
 #[track_caller]
 fn count_in_reason(records: &[Record], syscall: &str, words: &str) -> usize {
     let is_explained =
         |record: &&Record| record.is(&[("name", syscall)]) && record.0["why"].is_string();
     let record = records.iter().rfind(is_explained).unwrap_or_else(|| panic!("{records:#?}"));
     assert!(record.text("why").contains(words), "{record:?}");
-    record.text("why").split(' ').find_map(|word| word.parse().ok()).unwrap()
+    let (_, rest) = record.text("why").split_once(words).unwrap();
+    rest.split(' ').next().unwrap().parse().unwrap()
 }
 
 #[test]
@@ -21,9 +22,9 @@ fn a_walk_of_mounts_or_of_dentries_says_how_many_there_are() {
     perform(&format!("watched-folder /sys/kernel {NAMES}"));
     let records = kspan.stop();
     // The last call doubles 2^13 mounts, and the guest has a few dozen of its own.
-    let mounts = count_in_reason(&records, "mount", "Its mount namespace has");
+    let mounts = count_in_reason(&records, "mount", "Its mount namespace has ");
     assert!((1 << 13..(1 << 14) + 100).contains(&mounts), "{mounts}");
-    let dentries = count_in_reason(&records, "inotify_add_watch", "dentries");
+    let dentries = count_in_reason(&records, "inotify_add_watch", "The machine has ");
     assert!((NAMES..2 * NAMES).contains(&dentries), "{dentries}");
 }
 
@@ -37,6 +38,6 @@ fn a_walk_of_memory_cgroups_says_how_many_there_are() {
     let mut kspan = Daemon::trace(&["--max-kernel-time=10ms", "--comm=sh"]);
     // There is nothing to reclaim, which the kernel finds out by walking them all, many times over.
     finish(&mut shell("echo 1M >/sys/fs/cgroup/many/memory.reclaim"));
-    let count = count_in_reason(&kspan.stop(), "write", "cgroups");
+    let count = count_in_reason(&kspan.stop(), "write", "The machine has ");
     assert!((CGROUPS..CGROUPS + 10).contains(&count), "{count}");
 }

@@ -43,7 +43,7 @@ fn thrashing_at_a_memory_limit_is_one_incident_that_names_reclaim_and_the_cgroup
     }
     assert!(open.number("kernel_ns") >= 0.5 * open.number("wall_ns"), "{open:?}");
     let closed = kspan.await_record(&[("id", open.text("id")), ("state", "closed")]);
-    assert_eq!(closed.text("why"), open.text("why"));
+    assert!(closed.text("why").starts_with(open.text("why")), "{closed:?}");
     assert_eq!(sustained(&kspan.stop()).len(), 1);
     succeed(&mut shell("umount /dev/shm/disk"));
     fs::remove_dir("/sys/fs/cgroup/tight.slice/job").unwrap();

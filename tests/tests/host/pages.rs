@@ -81,7 +81,7 @@ fn a_browser_goes_from_the_list_to_a_zoomed_flame_graph_and_names_stay_text() {
     browser.click("[name=kind] option:nth-child(2)");
     browser.follow("button");
     assert_sound(&browser, &origin);
-    assert_eq!(browser.each("[name=kind], [name=comm]", "e.value"), ["syscall", ODD_NAME_SHOWN]);
+    assert_eq!(browser.each("[name=kind], [name=comm]", "e.value"), [ODD_NAME_SHOWN, "syscall"]);
     assert_eq!(browser.texts("td bdi"), [ODD_NAME_SHOWN]);
     let merged = browser.each("a[href*=merged]", "e.href");
 
@@ -172,7 +172,9 @@ fn the_markup_and_the_style_sheet_pass_their_linters() {
     let incident = format!("/incidents/{}", stored.odd.text("id"));
     let search = format!("{incident}?search=sys");
     let faults = "/incidents?name=nothing&until=soon&colour=red";
-    for route in ["/", "/incidents", faults, "/incidents/none", &incident, &search] {
+    for route in
+        ["/", "/incidents", faults, "/incidents/none", &incident, &search, "/paths?search=sys"]
+    {
         assert_tidy(&stored.daemon.get(route).1);
     }
 

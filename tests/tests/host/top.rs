@@ -83,8 +83,11 @@ fn the_live_view_follows_a_stall_through_resizes_and_a_restart() {
     wait_for("the span to grow", || (terminal.await_row("open")[2] != first[2]).then_some(()));
     terminal.await_text(&["get_random_bytes_user <", "user: ", "MOSTLY IN"]);
     drop(stuck);
-    let id = terminal.await_row("closed").pop().unwrap();
+    let id = terminal.await_row("closed").into_iter().nth_back(1).unwrap();
     daemon.await_record(&[("id", &id), ("state", "closed")]);
+    terminal.press("Tab");
+    terminal.await_text(&["Kernel paths, most time first", "get_random_bytes_user", "ks-watched"]);
+    terminal.press("Tab");
     terminal.press("Enter");
     terminal.await_text(&["in syscall readv", "samples:"]);
     terminal.press("Escape");

@@ -8,13 +8,13 @@ mod counts;
 mod file;
 mod memory;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use tracer_common::{Clues, Kind};
 
-use crate::incident::{Incident, State, Task};
+use crate::incident::{Incident, State, Task, bare_function};
 
 /// A bound for when closing records are lost.
 const MAX_REMEMBERED: usize = 2048;
@@ -23,6 +23,7 @@ const MAX_REMEMBERED: usize = 2048;
 enum Sign {
     /// At least half of its samples are under one of these functions.
     Stack(&'static [&'static str]),
+    Culprit(&'static [&'static str]),
     Syscall(&'static [&'static str]),
 }
 
@@ -57,17 +58,22 @@ const REASONS: &[(Sign, LookUp)] = &[
     ),
     (
         Sign::Stack(&[
-            "mem_cgroup_iter", "shrink_node_memcgs", "memcg_stat_show", "memory_stat_show", "memcg_numa_stat_show",
+            "mem_cgroup_iter", "memcg_stat_show", "memory_stat_show", "memcg_numa_stat_show",
             "cgroup_rstat_flush", "cgroup_rstat_flush_locked", "css_rstat_flush",
         ]),
         counts::cgroups,
     ),
+    // All reclaim passes through these. They are the culprit if it does little but visit cgroups.
+    (Sign::Culprit(&["shrink_node", "shrink_node_memcgs"]), counts::cgroups),
 ];
 
 impl Sign {
     fn shows_in(&self, incident: &Incident) -> bool {
         match self {
             Self::Stack(functions) => incident.is_mostly_in(functions),
+            Self::Culprit(functions) => {
+                functions.contains(&bare_function(incident.culprit_label()))
+            }
             Self::Syscall(names) => {
                 incident.kind == Kind::Syscall && names.contains(&incident.name.as_str())
             }
@@ -75,22 +81,22 @@ impl Sign {
     }
 }
 
+/// What has been found, by the row of [`REASONS`].
+type Sentences = BTreeMap<usize, String>;
+
 pub struct Question {
-    look_ups: Vec<LookUp>,
+    rows: Vec<usize>,
     task: Task,
     clues: Clues,
-    answer: Sender<String>,
+    answer: Sender<Sentences>,
 }
 
 /// Answers until `questions` is closed.
 pub fn run(questions: &Receiver<Question>) {
-    for Question { look_ups, task, clues, answer } in questions {
-        let sentences: Vec<_> =
-            look_ups.iter().filter_map(|look_up| look_up(&task, &clues)).collect();
-        if !sentences.is_empty() {
-            // The record may have gone on without it.
-            let _ = answer.send(sentences.join(" "));
-        }
+    for Question { rows, task, clues, answer } in questions {
+        let look_up = |row: usize| Some((row, REASONS[row].1(&task, &clues)?));
+        // The record may have gone on without it.
+        let _ = answer.send(rows.into_iter().filter_map(look_up).collect());
     }
 }
 
@@ -99,7 +105,7 @@ pub struct Reasons {
     /// It has room for one question, so a look-up that is stuck delays at most one more record.
     questions: Sender<Question>,
     /// By the id of an open incident. When that ends, its file may be closed and its pressure gone.
-    known: HashMap<String, String>,
+    known: HashMap<String, Sentences>,
 }
 
 impl Reasons {
@@ -109,26 +115,41 @@ impl Reasons {
     }
 
     pub fn explain(&mut self, incident: &mut Incident, clues: Clues, wait: Duration) {
-        incident.why = self.known.remove(&incident.id).or_else(|| self.ask(incident, clues, wait));
-        if let Some(why) = incident.why.as_ref().filter(|_| incident.state == State::Open) {
+        let mut found = self.known.remove(&incident.id).unwrap_or_default();
+        // What a victim was doing is not why it took long.
+        if incident.waits_for.is_some() {
+            return;
+        }
+        let is_wanted =
+            |row: &usize| !found.contains_key(row) && REASONS[*row].0.shows_in(incident);
+        let rows = (0..REASONS.len()).filter(is_wanted).collect();
+        found.extend(self.ask(rows, &incident.task, clues, wait).unwrap_or_default());
+        if found.is_empty() {
+            return;
+        }
+        let mut sentences: Vec<_> = found.values().map(String::as_str).collect();
+        sentences.dedup();
+        incident.why = Some(sentences.join(" "));
+        if incident.state == State::Open {
             if self.known.len() >= MAX_REMEMBERED {
                 self.known.clear();
             }
-            self.known.insert(incident.id.clone(), why.clone());
+            self.known.insert(incident.id.clone(), found);
         }
     }
 
-    fn ask(&self, incident: &Incident, clues: Clues, wait: Duration) -> Option<String> {
-        let fitting = REASONS.iter().filter(|(sign, _)| sign.shows_in(incident));
-        let look_ups: Vec<_> = fitting.map(|(_, look_up)| *look_up).collect();
-        // What a victim was doing is not why it took long.
-        if look_ups.is_empty() || incident.waits_for.is_some() {
+    fn ask(
+        &self,
+        rows: Vec<usize>,
+        task: &Task,
+        clues: Clues,
+        wait: Duration,
+    ) -> Option<Sentences> {
+        if rows.is_empty() {
             return None;
         }
         let (answer, answered) = crossbeam_channel::bounded(1);
-        self.questions
-            .try_send(Question { look_ups, task: incident.task.clone(), clues, answer })
-            .ok()?;
+        self.questions.try_send(Question { rows, task: task.clone(), clues, answer }).ok()?;
         answered.recv_timeout(wait).ok()
     }
 }

@@ -10,6 +10,7 @@ mod paths;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::Result;
 use askama::Template;
@@ -54,6 +55,7 @@ pub fn routes(status: Arc<Status>, state_dir: PathBuf) -> Router {
     Router::new()
         .route("/incidents", get(list))
         .route("/paths", get(kernel_paths))
+        .route_layer(map_response(outdate_earlier_pages))
         .route("/incidents/merged/{format}", get(download_merged))
         .route("/incidents/{id}", get(one))
         .route("/incidents/{id}/{format}", get(download_one))
@@ -64,6 +66,19 @@ pub fn routes(status: Arc<Status>, state_dir: PathBuf) -> Router {
 async fn add_policy(mut response: Response) -> Response {
     let policy = HeaderValue::from_static(POLICY);
     response.headers_mut().insert(header::CONTENT_SECURITY_POLICY, policy);
+    response
+}
+
+/// Chromium keeps the page that a form was sent from, with all that was typed, and shows it again
+/// on Back. It then has filters that are not in force. Without a script, the one way to have such a
+/// page loaded afresh is to change a cookie. Nothing ever reads this one.
+async fn outdate_earlier_pages(mut response: Response) -> Response {
+    static PAGES_SERVED: AtomicU64 = AtomicU64::new(0);
+    let cookie =
+        format!("kspan_page={}; HttpOnly; SameSite=Strict", PAGES_SERVED.fetch_add(1, Relaxed));
+    response
+        .headers_mut()
+        .extend(HeaderValue::try_from(cookie).map(|cookie| (header::SET_COOKIE, cookie)));
     response
 }
 

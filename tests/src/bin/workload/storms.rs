@@ -18,16 +18,16 @@ pub fn exhausted_ports(length: Duration) -> Value {
     loopback.ifr_ifru.ifru_flags = libc::IFF_UP as _;
     let socket = call!(SYS_socket, libc::AF_INET, libc::SOCK_DGRAM, 0);
     call!(SYS_ioctl, socket, libc::SIOCSIFFLAGS, &raw const loopback);
-    fs::write("/proc/sys/net/ipv4/ip_local_port_range", "20000 25999").unwrap();
+    fs::write("/proc/sys/net/ipv4/ip_local_port_range", "20000 22999").unwrap();
     fs::write("/proc/sys/net/ipv4/tcp_tw_reuse", "0").unwrap();
     let server = TcpListener::bind("127.0.0.1:80").unwrap();
-    // The client closes first, so its port stays taken for a minute.
+    let started_ns = sys::thread_cpu_ns();
+    // The client closes first, so its port stays taken for a minute. The last ports are slow to find.
     while let Ok(client) = TcpStream::connect("127.0.0.1:80") {
         let accepted = server.accept().unwrap();
         drop(client);
         drop(accepted);
     }
-    let started_ns = sys::thread_cpu_ns();
     sys::repeat(length, || drop(TcpStream::connect("127.0.0.1:80").unwrap_err()));
     json!({ "cpu_ns": sys::thread_cpu_ns() - started_ns })
 }
