@@ -30,6 +30,7 @@ use self::collection::{Collection, Entry};
 pub use self::figures::Figures;
 use self::paths::Paths;
 use super::Query;
+use crate::incident::Trigger;
 
 pub struct Request<'a> {
     pub sources: &'a [PathBuf],
@@ -52,6 +53,9 @@ pub struct Summary {
 pub struct PathSummary {
     pub kind: Kind,
     pub name: String,
+    /// Set for the triggers that do not judge one span. Each has a line of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trigger: Option<Trigger>,
     /// The commonest one.
     pub culprit: String,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
@@ -80,17 +84,18 @@ impl Summary {
         let baseline = collection.read(request.baseline, request.query)?;
         let current = collection.read(request.sources, request.query)?;
         let paths = Paths::of(&collection.variants, baseline.iter().chain(&current));
-        let mut by_path = BTreeMap::<usize, Sides>::new();
+        let mut by_path = BTreeMap::<_, Sides>::new();
+        let line_of = |entry: &Entry| (paths.path_of(entry), entry.trigger.map(Trigger::label));
         for entry in &current {
-            by_path.entry(paths.path_of(entry)).or_default().current.push(entry);
+            by_path.entry(line_of(entry)).or_default().current.push(entry);
         }
         for entry in &baseline {
-            by_path.entry(paths.path_of(entry)).or_default().baseline.push(entry);
+            by_path.entry(line_of(entry)).or_default().baseline.push(entry);
         }
 
         let comparison = change::Comparison::new(&baseline, &current, request.min_count);
         let mut summaries = Vec::new();
-        for (path, sides) in by_path {
+        for ((path, _), sides) in by_path {
             let mut summary = describe(&sides, &collection);
             summary.matched_by_stack = paths.is_matched_by_stack(path);
             if !request.baseline.is_empty() {
@@ -124,6 +129,7 @@ fn describe(sides: &Sides, collection: &Collection) -> PathSummary {
     PathSummary {
         kind: variant.key.kind,
         name: collection.names.text(variant.key.name).to_owned(),
+        trigger: sides.current.iter().chain(&sides.baseline).find_map(|entry| entry.trigger),
         culprit: variant.culprit.clone(),
         other_culprits: culprits.filter(|other| *other != variant.culprit).collect(),
         matched_by_stack: false,

@@ -110,12 +110,19 @@ fn row(path: &PathSummary) -> Vec<String> {
         readable(figures.longest_ns),
         readable(figures.total_ns),
         path.kind.label().into(),
-        path.name.clone(),
+        name_of(path),
         path.culprit.clone(),
         first_of(figures.owners.iter().map(|each| each.owner.as_str()), figures.owner_count),
         first_of(figures.kernel_releases.iter().map(String::as_str), figures.kernel_releases.len()),
     ]);
     row
+}
+
+fn name_of(path: &PathSummary) -> String {
+    match path.trigger {
+        Some(trigger) => format!("{} ({})", path.name, trigger.label()),
+        None => path.name.clone(),
+    }
 }
 
 fn table(paths: &[PathSummary]) -> String {
@@ -132,7 +139,7 @@ fn table(paths: &[PathSummary]) -> String {
 fn notes(paths: &[PathSummary]) -> String {
     let mut notes = String::new();
     for path in paths {
-        let subject = format!("{} {} in {}", path.kind.label(), path.name, path.culprit);
+        let subject = format!("{} {} in {}", path.kind.label(), name_of(path), path.culprit);
         if let Some(verdict) =
             path.verdict.as_ref().filter(|verdict| verdict.change != Change::Same)
         {

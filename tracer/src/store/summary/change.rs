@@ -8,6 +8,8 @@ use crate::text::units::readable;
 
 /// A shorter period says little of a rate, so two test runs count as equally long.
 const SHORTEST_PERIOD_S: u32 = 3600;
+/// A longer time with no incident on any host is more likely a wrong clock than a part of the period.
+const LONGEST_GAP_S: u32 = 30 * 24 * 3600;
 /// How much the median length and the rate must change, up or down, to be worth a word.
 const LENGTH_FACTOR: f64 = 1.5;
 const RATE_FACTOR: f64 = 2.0;
@@ -54,9 +56,12 @@ pub struct Comparison {
 
 /// Hosts times seconds. Records are all that there is to go by, so a host with no incident is unseen.
 fn exposure(entries: &[Entry]) -> Option<f64> {
-    let starts_s = entries.iter().map(|entry| entry.started_s);
-    let period_s = starts_s.clone().max()? - starts_s.min()?;
-    Some(count_hosts(entries.iter()) as f64 * f64::from(period_s.max(SHORTEST_PERIOD_S)))
+    let mut starts_s: Vec<_> = entries.iter().map(|entry| entry.started_s).collect();
+    starts_s.sort_unstable();
+    let gaps_s = starts_s.windows(2).map(|pair| pair[1] - pair[0]);
+    let period_s: u32 = gaps_s.filter(|&gap_s| gap_s <= LONGEST_GAP_S).sum();
+    let hosts = count_hosts(entries.iter());
+    (hosts > 0).then(|| hosts as f64 * f64::from(period_s.max(SHORTEST_PERIOD_S)))
 }
 
 impl Comparison {
@@ -75,6 +80,9 @@ impl Comparison {
         let changes = [self.lockups(before, now), self.length(before, now), self.rate(before, now)];
         match changes.into_iter().flatten().min_by_key(|verdict| verdict.change) {
             Some(verdict) => verdict,
+            None if before.lockups == 0 && now.lockups > 0 => {
+                Verdict::too_few("it has locked up, but too seldom to be called worse")
+            }
             None if before.count.min(now.count) < self.min_count => {
                 Verdict::too_few("there are too few incidents to compare")
             }
@@ -136,15 +144,13 @@ impl Comparison {
     fn rate(&self, before: &Figures, now: &Figures) -> Option<Verdict> {
         // At equal rates, each incident falls on the present side with this probability.
         let chance = self.exposure_ratio / (1.0 + self.exposure_ratio);
-        let all = (before.count + now.count) as f64;
-        let variance = all * chance * (1.0 - chance);
-        // The normal curve stands for the binomial one only if both sides can expect a few.
-        if variance < 1.0 || before.count.max(now.count) < self.min_count {
-            return None;
-        }
-        let deviations = (now.count as f64 - all * chance) / variance.sqrt();
+        let deviations = binomial_deviations(now.count, before.count, chance);
         let factor = now.count as f64 / (before.count as f64 * self.exposure_ratio);
         let change = direction(factor, RATE_FACTOR, deviations, RATE_DEVIATIONS)?;
+        let busier = if change == Change::Worse { now } else { before };
+        if busier.count < self.min_count {
+            return None;
+        }
         Some(Verdict::new(change, format!("it happens {factor:.2} times as often on a host")))
     }
 }
@@ -162,6 +168,15 @@ fn direction(
     } else {
         None
     }
+}
+
+/// The likelihood-ratio test: by how many standard deviations `hits` lies above what `chance` gives.
+/// Unlike the normal curve, it holds when one side expects almost none, as a canary does.
+fn binomial_deviations(hits: u64, misses: u64, chance: f64) -> f64 {
+    let all = (hits + misses) as f64;
+    let surprise = |count: u64, chance: f64| count as f64 * (count as f64 / (all * chance)).ln();
+    let square = 2.0 * (surprise(hits, chance) + surprise(misses, 1.0 - chance));
+    square.max(0.0).sqrt().copysign(hits as f64 - all * chance)
 }
 
 /// The Mann-Whitney test: by how many standard deviations `now` tends to lie above `before`, which

@@ -12,7 +12,7 @@ use tracer_common::Kind;
 use super::names::{Name, Names, inert};
 use super::shape::{Shape, function_name};
 use super::source;
-use crate::incident::{Severity, Stack, State};
+use crate::incident::{Severity, Stack, State, Trigger};
 use crate::store::Query;
 use crate::store::line::Head;
 
@@ -48,6 +48,8 @@ pub struct Entry {
     pub is_host_named: bool,
     state: State,
     pub severity: Severity,
+    /// Set if its length is a wait or the sum of many spans, and so no match for that of one span.
+    pub trigger: Option<Trigger>,
     wall_ns: u64,
     /// `None` if the filters refuse it. It must still take the place of its earlier records.
     variant: Option<u32>,
@@ -140,6 +142,9 @@ impl Collection {
             is_host_named: head.host.is_some(),
             state: head.state,
             severity: head.severity,
+            trigger: Some(head.trigger).filter(|trigger| {
+                matches!(trigger, Trigger::Blocked | Trigger::Sustained | Trigger::IrqStorm)
+            }),
             wall_ns: head.wall_ns,
             variant,
             owner: owner.map(|owner| self.owners.intern(&owner)),

@@ -111,12 +111,27 @@ fn stacks_of(json: &str) -> Vec<Stack> {
     serde_json::from_str(json).map(|Record { stacks }| stacks).unwrap_or_default()
 }
 
+/// Whether a compressed file is cut short or damaged here. What follows cannot be read.
+fn is_broken_gzip(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(kind, Some(io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidInput))
+}
+
 fn read_lines(input: impl Read, visit: &mut Visit) -> Result<u64> {
     let mut input = decoded(input)?;
     let mut text = Vec::new();
     let mut has_record = false;
     let mut damaged = 0;
-    while read_record(&mut input, &mut text)? {
+    loop {
+        match read_record(&mut input, &mut text) {
+            Ok(true) => {}
+            Ok(false) => break,
+            Err(error) if is_broken_gzip(&error) => {
+                damaged += 1;
+                break;
+            }
+            Err(error) => return Err(error),
+        }
         let json = str::from_utf8(&text).map(trimmed);
         if json == Ok("") {
             continue;

@@ -4,7 +4,7 @@ use tempfile::TempDir;
 
 use super::Change::{Better, Gone, New, Same, Worse};
 use super::*;
-use crate::incident::{Incident, Severity, Stack, State};
+use crate::incident::{Incident, Severity, Stack, State, Trigger};
 
 const OLD: &str = "6.12.0";
 const NEW: &str = "7.3.0";
@@ -251,4 +251,50 @@ fn a_rare_path_is_neither_gone_from_a_canary_nor_new_beside_one() {
         assert_eq!(changes(&paths), [("spin", Same), ("rare", Same)]);
         assert!(paths[1].verdict.as_ref().unwrap().too_few);
     }
+}
+
+#[test]
+fn a_canary_on_which_a_rare_path_has_become_common_is_worse() {
+    let rare = |count| incidents(OLD, &["sys *rare"], 1).into_iter().cycle().take(count);
+    let fleet = Vec::from_iter(on_hosts(1000, &plain(1)).into_iter().chain(rare(20)));
+    for (count, change) in [(100, Worse), (2, Same)] {
+        let paths = compare(&fleet, &Vec::from_iter(rare(count)));
+        assert!(changes(&paths).contains(&("rare", change)), "{paths:?}");
+    }
+}
+
+#[test]
+fn a_record_from_a_wrong_clock_hides_no_new_path() {
+    let today = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_800_000_000);
+    let mut current = plain(4);
+    current.iter_mut().for_each(|each| each.started_at = today);
+    current[0].started_at = std::time::UNIX_EPOCH;
+    let paths = compare(&incidents(OLD, &["sys *other"], 1), &current);
+    assert!(changes(&paths).contains(&("spin", New)), "{paths:?}");
+}
+
+#[test]
+fn a_first_lockup_of_a_known_path_is_not_called_the_same() {
+    let mut current = plain(10);
+    current[0].severity = Severity::Lockup;
+    assert_eq!(claim(&plain(10), &current), None);
+}
+
+#[test]
+fn the_time_of_many_short_spans_is_not_compared_with_that_of_one() {
+    let sustained =
+        |each| Incident { trigger: Trigger::Sustained, kernel_ns: 60_000_000_000, ..each };
+    let current = Vec::from_iter(plain(10).into_iter().chain(plain(20).into_iter().map(sustained)));
+    let paths = compare(&plain(10), &current);
+    assert_eq!(changes(&paths), [("spin", New), ("spin", Same)]);
+    assert_eq!([paths[0].trigger, paths[1].trigger], [Some(Trigger::Sustained), None]);
+}
+
+#[test]
+fn a_compressed_file_that_is_cut_short_is_read_as_far_as_it_goes() {
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
+    gzip.write_all(distinct_lines(&plain(3)).as_bytes()).unwrap();
+    let bytes = gzip.finish().unwrap();
+    let summary = summarise(None, &bytes[..bytes.len() - 50], &Query::default()).unwrap();
+    assert_eq!((summary.paths[0].figures.count, summary.damaged[0].1), (2, 1));
 }
