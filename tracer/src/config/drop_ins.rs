@@ -1,6 +1,7 @@
 //! The folder `conf.d` beside the configuration file, where each role of a server keeps its rules.
 
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -57,10 +58,26 @@ fn read(path: &Path) -> Result<DropIn> {
     })
 }
 
+/// Beside a file in a place such as /tmp, anyone could make the folder, and silence kspan with it.
+fn ensure_trusted(folder: &Path, main: &Path) -> Result<()> {
+    let owner = folder.symlink_metadata()?.uid();
+    ensure!(
+        owner == 0 || owner == main.metadata()?.uid(),
+        "{} belongs to user {owner}; it must belong to root or to the owner of {}",
+        folder.display(),
+        main.display(),
+    );
+    Ok(())
+}
+
 /// Adds the drop-ins beside the file at `path` to what was read from it.
 pub fn add_to(settings: &mut File, path: &Path) -> Result<()> {
     let folder = path.with_file_name(FOLDER);
-    for path in list(&folder).with_context(|| format!("cannot read {}", folder.display()))? {
+    let paths = list(&folder).with_context(|| format!("cannot read {}", folder.display()))?;
+    if !paths.is_empty() {
+        ensure_trusted(&folder, path)?;
+    }
+    for path in paths {
         let mut drop_in = read(&path)?;
         settings.max_kernel_time = drop_in.max_kernel_time.or(settings.max_kernel_time);
         settings.lockup_time = drop_in.lockup_time.or(settings.lockup_time);
