@@ -84,6 +84,13 @@ fn the_sandbox_leaves_nothing_degraded() {
 }
 
 #[test]
+fn it_shares_the_name_of_the_machine_which_may_be_set_late() {
+    let unit = Unit::running();
+    let namespace_of = |pid| run(&format!("readlink /proc/{pid}/ns/uts"));
+    assert_eq!(namespace_of(unit.pid()), namespace_of(1));
+}
+
+#[test]
 fn stored_incidents_are_for_the_service_and_its_group() {
     let _unit = Unit::running();
     assert_eq!(run(&format!("stat --format='%U %G %a' {STATE}")), "kspan kspan 750");
