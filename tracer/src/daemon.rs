@@ -220,8 +220,10 @@ impl Watchdog {
         }
         let (reasons, questions) = Reasons::new();
         // Nothing waits for this thread at the end, since a look-up may be stuck.
-        Threads::new()
-            .spawn("reasons", &symbols::user::CAPABILITIES, move || reasons::run(&questions))?;
+        let shared = status.clone();
+        Threads::new().spawn("reasons", &symbols::user::CAPABILITIES, move || {
+            reasons::run(&questions, &shared.heartbeats)
+        })?;
         let shared = status.clone();
         pipeline.spawn("publish", &symbols::user::CAPABILITIES, move || {
             publisher::run(&unpublished, &outlets, reasons, &shared)

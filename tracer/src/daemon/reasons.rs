@@ -9,15 +9,21 @@ mod file;
 mod memory;
 
 use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{self, Read};
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use tracer_common::{Clues, Kind};
 
+use super::health::{Heartbeats, Thread};
 use crate::incident::{Incident, State, Task, bare_function};
 
 /// A bound for when closing records are lost.
 const MAX_REMEMBERED: usize = 2048;
+const ROUND: Duration = Duration::from_secs(2);
+/// The `fdinfo` of an epoll set has a line for each of its members, of which there can be millions.
+const MAX_READ_BYTES: u64 = 64 << 10;
 
 /// How an incident shows that a reason is worth looking for.
 enum Sign {
@@ -92,8 +98,14 @@ pub struct Question {
 }
 
 /// Answers until `questions` is closed.
-pub fn run(questions: &Receiver<Question>) {
-    for Question { rows, task, clues, answer } in questions {
+pub fn run(questions: &Receiver<Question>, heartbeats: &Heartbeats) {
+    loop {
+        heartbeats.beat(Thread::Reasons);
+        let Question { rows, task, clues, answer } = match questions.recv_timeout(ROUND) {
+            Ok(question) => question,
+            Err(RecvTimeoutError::Timeout) => continue,
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
         let look_up = |row: usize| Some((row, REASONS[row].1(&task, &clues)?));
         // The record may have gone on without it.
         let _ = answer.send(rows.into_iter().filter_map(look_up).collect());
@@ -156,7 +168,7 @@ impl Reasons {
 
 /// The rest of the line that starts with `key`, in a file of `/proc` or of a cgroup.
 fn value_in(path: &str, key: &str) -> Option<String> {
-    let text = std::fs::read_to_string(path).ok()?;
+    let text = io::read_to_string(File::open(path).ok()?.take(MAX_READ_BYTES)).ok()?;
     text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
 }
 

@@ -25,6 +25,7 @@ pub enum Thread {
     Symbols,
     Scanner,
     Pods,
+    Reasons,
 }
 
 impl Thread {
@@ -41,6 +42,7 @@ impl Thread {
             Self::Symbols => "frames in newly loaded modules have no names",
             Self::Scanner => "blocked tasks are not found",
             Self::Pods => "new Kubernetes pods have no names",
+            Self::Reasons => "incidents do not say why they are long",
         }
     }
 
@@ -50,7 +52,7 @@ impl Thread {
         match self {
             Self::Reader | Self::Assembler | Self::Publisher | Self::Scanner => true,
             Self::Upkeep => waiting::overdue().is_none(),
-            Self::Symbols | Self::Pods => false,
+            Self::Symbols | Self::Pods | Self::Reasons => false,
         }
     }
 }
