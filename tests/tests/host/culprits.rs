@@ -67,7 +67,7 @@ fn split_work_is_named_by_its_heaviest_callees() {
     );
     let names_a_set_walk = |each: &serde_json::Value| {
         let function = each["function"].as_str().unwrap();
-        function.contains("_set") && function.starts_with("nf")
+        function.contains("_set") && function.trim_start_matches('_').starts_with("nf")
     };
     assert!(hot.iter().take(2).any(names_a_set_walk), "{incident:?}");
 }
