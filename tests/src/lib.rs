@@ -52,7 +52,7 @@ pub fn is_light() -> bool {
 
 /// Whether the kernel has PREEMPT_RT. There a softirq is a thread's work, and can be preempted.
 pub fn is_rt() -> bool {
-    std::path::Path::new("/sys/kernel/realtime").exists()
+    std::fs::read_to_string("/proc/sys/kernel/version").unwrap().contains("PREEMPT_RT")
 }
 
 /// The sampler's period at the default limit and above.

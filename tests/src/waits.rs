@@ -42,13 +42,17 @@ pub fn assert_preempted_holder_is_named(mib: usize) {
     assert_eq!(open.0["preempted_by"]["comm"], "ks-busy", "{open:?}");
     let closed = kspan.await_record(&[("id", open.text("id")), ("state", "closed")]);
     assert!(closed.frames().any(|frame| frame.contains("write")), "{closed:?}");
-    assert_eq!(closed.victims(), ["ks-victim"; 4]);
+    // On PREEMPT_RT, the holder can be preempted with the allocator's locks too.
+    let mut victims = closed.victims();
+    victims.retain(|name| !crate::is_rt() || name.starts_with("ks-"));
+    assert_eq!(victims, ["ks-victim"; 4]);
     assert_eq!(closed.0["victims"]["certain"], true);
     assert_wait(closed.longest_wait_ns(), true_ns, 2.0 * SCAN_GAP_NS, "the wait");
 
     let metrics = kspan.metrics();
     assert_eq!(metrics.sum("kspan_incidents_total", &[r#"trigger="blocked""#]), 1.0);
-    assert!(metrics.sum("kspan_longest_block_seconds", &[]) * 1e9 >= closed.longest_wait_ns());
+    let longest_ns = metrics.sum("kspan_longest_block_seconds", &[]) * 1e9;
+    assert!(longest_ns.round() >= closed.longest_wait_ns(), "{longest_ns} {closed:?}");
 }
 
 /// The closed incident of `ks-holder` in `syscall` for which `ks-victim` waited longest.

@@ -171,7 +171,9 @@ pub struct Frame {
 
 /// A frame's function without its module, and without suffixes such as `.isra.0`.
 pub fn bare_function(frame: &str) -> &str {
-    frame.split([' ', '.']).next().unwrap_or(frame)
+    // This runs for each frame of each sample, and bytes are far quicker to search than characters.
+    let end = frame.bytes().position(|byte| matches!(byte, b' ' | b'.'));
+    &frame[..end.unwrap_or(frame.len())]
 }
 
 /// Whom a span ran as. Every text has been through [`crate::text::untrusted::text`].

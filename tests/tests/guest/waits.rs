@@ -197,12 +197,15 @@ fn spinners_name_the_holder_of_a_spinlock_or_the_cpu_that_does_not_answer() {
     {
         let waiter = waiter(waiting, "ks-victim", 0);
         let victim_pid = waiter.0.id();
-        let holder = Stall::start(holding, 3000);
+        let holder = Stall::start(holding, HOLD_MS);
         let holder_pid = holder.pid();
         let true_ns = longest_wait_ns([waiter]);
         holder.finish();
         let cause = span_of(&kspan, holder_pid);
-        assert_eq!(cause.victims(), ["ks-victim"], "{cause:?}");
+        // Any task that needs an answer from that CPU, as for a flush of its TLB, is a victim too.
+        let mut victims = cause.victims();
+        victims.retain(|name| reason != "ipi" || name.starts_with("ks-"));
+        assert_eq!(victims, ["ks-victim"], "{cause:?}");
         // The two share a file for their results, and end together, so either may read the other's.
         assert_wait(cause.longest_wait_ns(), true_ns, SLACK_NS, holding);
         // There the waiter for a spinlock sleeps as soon as anything else wants its CPU.
@@ -235,14 +238,9 @@ fn two_stalls_at_one_moment_are_not_joined_and_one_lists_who_waited_for_its_cpu(
     let tasks = record.0["victims"]["tasks"].as_array().unwrap();
     let starved = tasks.iter().find(|task| task["pid"] == rival.0.id()).unwrap();
     assert_eq!(starved["reason"], "cpu");
-    // Only a whole scan shows who is queued, and in an emulator their budget allows few.
-    const EMULATED_SCAN_GAP_NS: f64 = 2e9;
-    assert_wait(
-        starved["wait_ns"].as_f64().unwrap(),
-        true_ns,
-        EMULATED_SCAN_GAP_NS,
-        "the wait for the CPU",
-    );
+    // Only a whole scan shows who is queued, and their budget follows the emulator's speed.
+    let wait_ns = starved["wait_ns"].as_f64().unwrap();
+    assert!((20e6..1.1 * true_ns).contains(&wait_ns), "{record:?}");
 }
 
 mod four_cpus {
@@ -266,7 +264,8 @@ mod four_cpus {
         let records = kspan.stop();
         let ids: HashSet<_> =
             records.iter().filter(is_written_at_once).map(|each| each.text("id")).collect();
-        assert_eq!(ids.len(), 1);
+        // On PREEMPT_RT the waiters soon sleep, and then have no span of their own.
+        assert!(ids.len() == 1 || (is_rt() && ids.is_empty()), "{records:#?}");
     }
 
     #[test]

@@ -44,3 +44,13 @@ fn a_recording_finds_the_preempted_holder() {
     assert!(profile.contains("ks-holder is kept off its CPU while it holds a lock"), "{profile}");
     assert!(profile.contains("ks-victim") && profile.contains("ks-busy"), "{profile}");
 }
+
+#[test]
+fn a_wait_that_ends_with_the_traced_command_is_closed_and_not_abandoned() {
+    let workload = variable("KSPAN_WORKLOAD");
+    let arguments =
+        ["trace", "--comm=ks-victim", "--", &workload, "preempted-holder", "256", "2500"];
+    let report = finish(&mut kspan(&arguments)).stderr;
+    let last = report.lines().rfind(|line| line.contains("blocked 4 tasks")).unwrap();
+    assert!(last.contains("; ended; "), "{report}");
+}

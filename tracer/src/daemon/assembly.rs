@@ -18,6 +18,7 @@ use crate::daemon::health::{Dropped, Thread};
 use crate::daemon::metrics::Now;
 use crate::daemon::queue::{Queue, Urgency};
 use crate::detect::paths::Sample;
+use crate::detect::scan::Scan;
 use crate::detect::{Assembler, Host, RepeatLimiter, Report, SpanKey, StormDetector};
 use crate::incident::Incident;
 use crate::kernel;
@@ -215,7 +216,8 @@ impl Assembly {
         let waits = self.assembler.lock_waits();
         self.scanning.follow_sleepers(&self.status.shared, waits, self.assembler.least_block_ns());
         let mut reports = self.read_storms();
-        let is_delayed = |key: &SpanKey| has_backlog || self.naming.holds(key.started_ns);
+        let is_delayed =
+            |key: Option<&SpanKey>| has_backlog || self.naming.holds(key.map(|key| key.started_ns));
         reports.extend(self.assembler.expire(&self.host, is_delayed));
         reports.into_iter().for_each(|report| self.publish(report));
         if let Some(limiter) = &mut self.limiter {
@@ -283,6 +285,13 @@ impl Assembly {
             self.sampling.take_batch(&self.status.shared);
             let batch = self.sampling.release_regardless(&mut self.naming, &self.status);
             self.observe_samples(batch);
+        }
+        // A traced command often ends with the wait, and before the scan that would have shown that.
+        if self.scanning.have_all_woken(&self.status.shared) {
+            let nobody_waits = Scan { at_ns: self.host.now_ns, ..Scan::default() };
+            for report in self.assembler.observe_scan(&nobody_waits, &self.host) {
+                self.publish(report);
+            }
         }
         for report in self.assembler.abandon(&self.host) {
             self.publish(report);

@@ -154,8 +154,10 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
                 span.settled_ns.saturating_sub(unsampled_ns)..span.settled_ns,
             ),
         on_nohz_full_cpu: false,
-        unresponsive_cpu: spin_reason(&stack)
-            .and_then(|_| unresponsive_cpu(&status.shared, record.cpu, span.settled_ns)),
+        unresponsive_cpus: match spin_reason(&stack) {
+            Some(_) => unresponsive_cpus(&status.shared, record.cpu, span.settled_ns),
+            None => Vec::new(),
+        },
         stack,
         user_addresses: record
             .user_stack
@@ -167,17 +169,16 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
     }
 }
 
-/// The only CPU besides `cpu` whose sampler was overdue at `at_ns`, if there was exactly one.
-fn unresponsive_cpu(shared: &Shared, cpu: u32, at_ns: u64) -> Option<u32> {
-    let was_overdue = |other: &u32| {
-        let clock = shared.sampler_clock(*other);
-        let is_late_since = |from_ns| at_ns > from_ns + 2 * clock.period_ns;
+/// The CPUs besides `cpu` whose samplers were overdue at `at_ns`, each with its last sample before that.
+fn unresponsive_cpus(shared: &Shared, cpu: u32, at_ns: u64) -> Vec<(u32, u64)> {
+    let silence_of = |other: u32| {
+        let clock = shared.sampler_clock(other);
         // It may have caught up since.
-        let was_in_gap = is_late_since(clock.gap_from_ns) && at_ns <= clock.gap_to_ns;
-        *other != cpu && clock.is_running() && (is_late_since(clock.last_ns) || was_in_gap)
+        let from_ns = if at_ns <= clock.gap_to_ns { clock.gap_from_ns } else { clock.last_ns };
+        let was_overdue = clock.is_running() && at_ns > from_ns + 2 * clock.period_ns;
+        was_overdue.then_some((other, from_ns))
     };
-    let mut overdue = (0..shared.slots).filter(was_overdue);
-    overdue.next().filter(|_| overdue.next().is_none())
+    (0..shared.slots).filter(|&other| other != cpu).filter_map(silence_of).collect()
 }
 
 /// Whether there are other sampled CPUs, and the samplers of all missed the same time.

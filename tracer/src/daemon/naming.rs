@@ -118,7 +118,7 @@ impl Naming {
         let has_loaded_code = self.loaded_code(&record).next().is_some();
         let needs_look = (has_loaded_code && is_stale) || self.may_have_new_code(&record);
         // A span's records must stay in order.
-        let follows_held = self.holds(record.span.started_ns);
+        let follows_held = self.holds(Some(record.span.started_ns));
         if !needs_look && !follows_held {
             return Some(record);
         }
@@ -127,9 +127,9 @@ impl Naming {
         None
     }
 
-    /// Whether a record waits here for the span that started at this time.
-    pub fn holds(&self, started_ns: u64) -> bool {
-        self.held.iter().any(|(_, held)| held.span.started_ns == started_ns)
+    /// Whether a record waits here for the span that started at this time, or for any with `None`.
+    pub fn holds(&self, started_ns: Option<u64>) -> bool {
+        self.held.iter().any(|(_, held)| started_ns.is_none_or(|ns| held.span.started_ns == ns))
     }
 
     pub fn take_answer(&mut self, answer: Answer) {
@@ -241,7 +241,7 @@ mod tests {
         assert!(naming.admit(record(1, IN_KERNEL), now).is_none());
         assert!(naming.admit(record(2, IN_KERNEL), now).is_some());
         assert!(naming.release(now).is_none());
-        assert_eq!([naming.holds(1), naming.holds(2)], [true, false]);
+        assert_eq!([Some(1), Some(2), None].map(|span| naming.holds(span)), [true, false, true]);
         assert_eq!(asked.len(), 1);
 
         naming.take_answer(Answer::Reading);

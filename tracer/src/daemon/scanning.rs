@@ -9,7 +9,7 @@ use crossbeam_channel::Sender;
 use super::decode;
 use super::naming::Naming;
 use crate::bpf::{RawScan, Shared};
-use crate::detect::scan::{Lock, Scan, ScannedTask};
+use crate::detect::scan::{Lock, Scan};
 use crate::detect::{LockWaits, Observation, ScanSchedule};
 use crate::incident::{Frame, WaitReason, bare_function};
 use crate::kernel;
@@ -25,11 +25,19 @@ pub struct Scanning {
     held: Option<(Instant, RawScan)>,
     /// The last scan, for as long as it can be repeated.
     last: Option<Scan>,
+    /// The thread ids of its waiters, and since when each had slept if that is known.
+    waiters: Vec<(u32, Option<u64>)>,
 }
 
 impl Scanning {
     pub fn new(requests: Sender<()>) -> Self {
-        Self { schedule: ScanSchedule::default(), requests, held: None, last: None }
+        Self {
+            schedule: ScanSchedule::default(),
+            requests,
+            held: None,
+            last: None,
+            waiters: Vec::new(),
+        }
     }
 
     /// Asks for a scan if tasks have slept for long enough to be worth one.
@@ -63,15 +71,24 @@ impl Scanning {
     /// That keeps their waits up to date however rare scans are, and costs next to nothing.
     pub fn repeat(&mut self, shared: &Shared) -> Option<&Scan> {
         let now_ns = kernel::now_ns();
-        let sleeps_on = |each: &ScannedTask| {
-            each.asleep_since_ns.is_some()
-                && each.asleep_since_ns == shared.asleep_since_ns(each.task.tid)
-        };
-        self.last.take_if(|last| !last.waiters().all(sleeps_on));
-        // A scan that is under way must not seem older than this one.
-        let last = self.last.as_mut().filter(|_| !self.schedule.is_under_way())?;
+        if self.last.is_some() && !self.who_sleeps_on(shared).all(|sleeps| sleeps == Some(true)) {
+            self.last = None;
+        }
+        let last = self.last.as_mut()?;
         last.repeat_at(now_ns);
         Some(last)
+    }
+
+    /// For each waiter of the last scan, whether it is still in the same sleep, if that is known.
+    fn who_sleeps_on(&self, shared: &Shared) -> impl Iterator<Item = Option<bool>> {
+        self.waiters
+            .iter()
+            .map(|&(tid, since_ns)| Some(shared.asleep_since_ns(tid) == Some(since_ns?)))
+    }
+
+    /// Whether all the waits that the last scan found are known to be over.
+    pub fn have_all_woken(&self, shared: &Shared) -> bool {
+        self.who_sleeps_on(shared).all(|sleeps| sleeps == Some(false))
     }
 
     /// Whether this thread held a lock that another waited for, at the last scan that can be repeated.
@@ -100,7 +117,8 @@ impl Scanning {
         let RawScan { left_out, cost_ns, .. } = raw;
         let scan = name(raw, naming, pods);
         let outcome = judge(&scan, left_out);
-        let can_repeat = scan.tasks.len() <= MAX_TASKS_TO_REPEAT && scan.waiters().next().is_some();
+        self.waiters = scan.waiters().map(|each| (each.task.tid, each.asleep_since_ns)).collect();
+        let can_repeat = scan.tasks.len() <= MAX_TASKS_TO_REPEAT && !self.waiters.is_empty();
         self.last = can_repeat.then_some(scan);
         self.schedule.finish(kernel::now_ns(), cost_ns + kernel::thread_cpu_ns() - used_ns);
         Some(outcome)

@@ -244,15 +244,22 @@ impl Assembler {
     ///
     /// BPF announces a recorded span's sleep and its end. So a quiet span that is not asleep is
     /// waiting for a CPU, unless that announcement may have been lost. A span only seems
-    /// quiet if `is_delayed` says that the daemon has yet to pass its records on.
-    pub fn expire(&mut self, host: &Host, is_delayed: impl Fn(&SpanKey) -> bool) -> Vec<Report> {
+    /// quiet if `is_delayed` says that the daemon has yet to pass its records on. `None` asks
+    /// that of any span.
+    pub fn expire(
+        &mut self,
+        host: &Host,
+        is_delayed: impl Fn(Option<&SpanKey>) -> bool,
+    ) -> Vec<Report> {
         let quiet = self.tracks.iter().filter(|(key, track)| {
             let limit_ns = match track.may_have_stopped(host) {
                 _ if track.has_ended => LINGER_NS,
                 true => QUIET_NS,
                 false => STARVED_NS,
             };
-            host.now_ns.saturating_sub(track.heard_ns) >= limit_ns && !is_delayed(key)
+            // One that has ended waits for the record of its cause, whichever span that is.
+            let awaited = Some(*key).filter(|_| !track.has_ended);
+            host.now_ns.saturating_sub(track.heard_ns) >= limit_ns && !is_delayed(awaited)
         });
         let keys: Vec<_> = quiet.map(|(key, _)| *key).collect();
         keys.into_iter().filter_map(|key| self.retire(key, host)).collect()

@@ -54,7 +54,10 @@ impl<'a> Chains<'a> {
     /// The last reader of an rwsem may have left it long ago. One that is now in user mode or in an
     /// ordinary sleep almost surely has, and a wrong name is worse than none.
     fn may_hold_a_lock(&self, reader: &ScannedTask) -> bool {
+        // It has come back for the lock that it left, and would seem to wait for itself.
+        let is_queued = reader.lock.is_some_and(|lock| lock.holder == Some(reader.task.tid));
         match reader.activity {
+            _ if is_queued => false,
             Activity::Asleep => false,
             Activity::Uninterruptible => true,
             _ if self.in_long_spans.contains(&reader.task.tid) => true,

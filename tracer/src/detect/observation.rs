@@ -46,8 +46,8 @@ pub struct Observation {
     pub all_cpus_stalled: bool,
     /// Its CPU is nohz_full, and has no sampler.
     pub on_nohz_full_cpu: bool,
-    /// If it is spinning, the one other CPU that was taking no interrupts.
-    pub unresponsive_cpu: Option<u32>,
+    /// If it is spinning, the other CPUs that were taking no interrupts, and since when.
+    pub unresponsive_cpus: Vec<(u32, u64)>,
     /// Leaf first.
     pub stack: Vec<Frame>,
     pub user_addresses: Vec<u64>,
@@ -72,7 +72,7 @@ impl Observation {
             vcpu: false,
             all_cpus_stalled: false,
             on_nohz_full_cpu: false,
-            unresponsive_cpu: None,
+            unresponsive_cpus: Vec::new(),
             stack: Vec::new(),
             user_addresses: Vec::new(),
             clues: Clues::default(),

@@ -10,7 +10,7 @@ use super::{LEAST_HARM_NS, LockWaits, Observation};
 
 const SECOND_NS: u64 = 1_000_000_000;
 /// Scans take at most one part in this many of a CPU.
-const BUDGET_PARTS: u64 = 80;
+const BUDGET_PARTS: u64 = 100;
 /// The budget of this much quiet time is saved up, so that the first scans of a stall come at once.
 const SAVED_NS: u64 = 10 * SECOND_NS;
 /// A scan that nothing has caused finds the waits that the table has missed.
@@ -34,10 +34,6 @@ pub struct ScanSchedule {
 }
 
 impl ScanSchedule {
-    pub fn is_under_way(&self) -> bool {
-        self.is_under_way
-    }
-
     fn may_start(&self, now_ns: u64) -> bool {
         !self.is_under_way && now_ns >= self.spent_until_ns
     }
@@ -148,6 +144,6 @@ mod tests {
     #[test]
     fn dear_scans_keep_to_their_budget_whatever_the_sleepers_do() {
         let (share, _) = follow(40 * MS, |now_ns| Some(Sleeper::new(7, now_ns / 2)));
-        assert!((0.01..0.015).contains(&share), "{share}");
+        assert!((0.009..0.011).contains(&share), "{share}");
     }
 }

@@ -26,7 +26,9 @@ const SLOW_PATHS: &[(&str, WaitReason)] = &[
 const LEAVES: &[(&str, WaitReason)] = &[
     ("smp_call_function_many_cond", WaitReason::Ipi),
     ("smp_call_function_single", WaitReason::Ipi),
+    ("__smp_call_function_single", WaitReason::Ipi),
     ("csd_lock_wait", WaitReason::Ipi),
+    ("__csd_lock_wait", WaitReason::Ipi),
     // The read side of a seqlock is always inlined. These do little else than begin one, on the
     // locks that guard renames and mounts.
     ("path_init", WaitReason::Seqlock),
@@ -34,11 +36,18 @@ const LEAVES: &[(&str, WaitReason)] = &[
     ("lookup_mnt", WaitReason::Seqlock),
 ];
 
+/// Whether a sample has found a task on its way back from an interrupt, or from a preemption by one.
+/// That says nothing of what the task itself is doing.
+pub fn is_resuming(stack: &[Frame]) -> bool {
+    stack.iter().any(|frame| {
+        matches!(bare_function(&frame.function), "irqentry_exit" | "preempt_schedule_irq")
+    })
+}
+
 /// What a sample with this stack is waiting for, if anything.
 pub fn spin_reason(stack: &[Frame]) -> Option<WaitReason> {
     let leaf = bare_function(&stack.first()?.function);
-    // With its underscores, `__d_lookup` is a walk of a hash chain, which is real work.
-    let leaf = if leaf == "__csd_lock_wait" { "csd_lock_wait" } else { leaf };
+    // A leaf keeps its underscores, since `__d_lookup` is a walk of a hash chain, which is real work.
     if let Some((_, reason)) = LEAVES.iter().find(|(name, _)| *name == leaf) {
         return Some(*reason);
     }
@@ -63,6 +72,7 @@ mod tests {
             ("osq_lock __mutex_lock.constprop.0 pipe_write", Some(WaitReason::Mutex)),
             ("osq_lock rwsem_down_write_slowpath down_write", Some(WaitReason::Rwsem)),
             ("smp_call_function_many_cond on_each_cpu_cond_mask", Some(WaitReason::Ipi)),
+            ("__smp_call_function_single perf_event_read", Some(WaitReason::Ipi)),
             ("path_init path_openat", Some(WaitReason::Seqlock)),
             ("flush_tlb_func smp_call_function_many_cond", None),
             ("__d_lookup d_lookup", None),

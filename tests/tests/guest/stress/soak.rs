@@ -128,7 +128,8 @@ fn is_stall(record: &Record, context: &str) -> bool {
     let looks_paused = context == "hardirq"
         && record.0["all_cpus_stalled"] == true
         && record.number("kernel_ns") >= STALL_MS as f64 * 1e6;
-    looks_paused || record.has_frame(&function) || record.text("culprit").starts_with(&function)
+    let is_blamed = record.waits_for().is_null() && record.text("culprit").starts_with(&function);
+    looks_paused || record.has_frame(&function) || is_blamed
 }
 
 #[test]
@@ -190,8 +191,10 @@ fn every_injected_stall_is_found_and_nothing_leaks() {
     save("kernel.log", &log.text());
 
     assert_no_alarm(&others, |record| record.is(&[("severity", "lockup")]));
-    // One stall is one incident.
-    assert_no_alarm(&others, |record| record.text("culprit").starts_with("kspan_stall_"));
+    // One stall is one incident, apart from its victims, which carry its culprit.
+    assert_no_alarm(&others, |record| {
+        record.waits_for().is_null() && record.text("culprit").starts_with("kspan_stall_")
+    });
     assert_flat(&footprints);
     log.assert_clean();
 }

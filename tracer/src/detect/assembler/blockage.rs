@@ -148,6 +148,10 @@ impl Blockage {
     /// scan on. The rest goes to the state that it was mostly in.
     fn divide_time(&mut self, now_ns: u64, ran_ns: u64) {
         let wall_ns = now_ns.saturating_sub(self.span.key.started_ns);
+        // A scan that had to wait for symbols can come after a later repeat of the one before it.
+        if wall_ns < self.span.times.wall_ns() {
+            return;
+        }
         let before_ns = self.first_scan_ns.saturating_sub(self.span.key.started_ns);
         let unseen_ns = if self.state == HolderState::Running { before_ns } else { 0 };
         let kernel_ns = (ran_ns + unseen_ns).min(wall_ns);

@@ -6,11 +6,11 @@ use std::collections::HashMap;
 use super::blockage::Blockage;
 use super::raised::Ids;
 use super::{Host, Report};
-use crate::detect::Observation;
 use crate::detect::chains::{Chains, Root};
 use crate::detect::judge::Judge;
 use crate::detect::scan::{Scan, ScannedTask};
 use crate::detect::victims::VictimTally;
+use crate::detect::{LEAST_HARM_NS, Observation};
 use crate::incident::{Incident, State, Victim, WaitReason};
 
 const MAX_BLOCKAGES: usize = 256;
@@ -23,6 +23,35 @@ struct Wait {
     /// The last root that was known, and since when it has been the root.
     root: Root,
     root_since_ns: u64,
+    /// The holder that the lock itself named.
+    holder: Option<u32>,
+    /// Since when no root has stayed for long enough to be sure of an incident.
+    unexplained_since_ns: u64,
+}
+
+impl Wait {
+    fn follow(&mut self, root: Root, holder: Option<u32>, now_ns: u64, lockup_ns: u64) {
+        let is_same_holder = std::mem::replace(&mut self.holder, holder) == holder;
+        match (self.root, root) {
+            (old, new) if old == new => {}
+            // A scan can miss a holder, which does not make it another one.
+            (_, Root::Unknown(_)) => {}
+            (Root::Unknown(_), _) if is_same_holder => self.root = root,
+            // The lock has changed hands, and a holder is blamed only for its own time.
+            _ => {
+                if now_ns >= self.root_since_ns + lockup_ns {
+                    self.unexplained_since_ns = now_ns;
+                }
+                self.root = root;
+                self.root_since_ns = now_ns;
+            }
+        }
+    }
+
+    /// Behind a row of brief holders, nobody is to blame, but a long wait must not go unsaid.
+    fn is_behind_a_row(&self, now_ns: u64, lockup_ns: u64) -> bool {
+        now_ns >= self.unexplained_since_ns + lockup_ns && now_ns < self.root_since_ns + lockup_ns
+    }
 }
 
 /// A task that a scan has found waiting.
@@ -46,6 +75,7 @@ impl Waiting<'_> {
     }
 
     pub fn add_all(waiters: &[Self], tally: &mut VictimTally) {
+        let waiters = Vec::from_iter(waiters.iter().filter(|each| each.wait_ns() >= LEAST_HARM_NS));
         let victims = waiters.iter().map(|waiter| Victim {
             task: (&waiter.task.task).into(),
             wait_ns: waiter.wait_ns(),
@@ -88,36 +118,33 @@ impl Blocked {
         let before = std::mem::take(&mut self.waits);
         let mut by_root: HashMap<Root, Vec<Waiting>> = HashMap::new();
         for task in scan.tasks.iter().filter(|each| each.lock.is_some() && !each.is_kspan) {
-            let (mut root, mut certain) = chains.root_of(task);
+            let (root, certain) = chains.root_of(task);
             let since_ns = task.asleep_since_ns.unwrap_or(scan.at_ns);
-            let first = Wait { sleeps: task.sleeps, since_ns, root, root_since_ns: since_ns };
+            let holder = task.lock.and_then(|lock| lock.holder);
+            let first = Wait {
+                sleeps: task.sleeps,
+                since_ns,
+                root,
+                root_since_ns: since_ns,
+                holder,
+                unexplained_since_ns: since_ns,
+            };
             let known = before.get(&task.task.tid).filter(|known| known.sleeps == task.sleeps);
             let mut wait = known.copied().unwrap_or(first);
-            match (wait.root, root) {
-                (old, new) if old == new => {}
-                // A scan can miss a holder, which does not make it another one.
-                (_, Root::Unknown(_)) => {}
-                (Root::Unknown(_), _) => wait.root = root,
-                // The lock has changed hands, and a holder is blamed only for its own time.
-                _ => {
-                    wait.root = root;
-                    wait.root_since_ns = scan.at_ns;
-                }
-            }
+            wait.follow(root, holder, scan.at_ns, lockup_ns);
             self.waits.insert(task.task.tid, wait);
 
-            let mut from_ns = wait.root_since_ns;
-            // Behind a row of brief holders, nobody is to blame, and the wait must not go unsaid.
-            let is_long = scan.at_ns.saturating_sub(wait.since_ns) >= lockup_ns;
-            if is_long && wait.root_since_ns == scan.at_ns {
-                root = Root::behind(task);
-                certain = false;
-            }
+            let whole =
+                Waiting { task, from_ns: wait.since_ns, until_ns: scan.at_ns, certain: false };
             if matches!(root, Root::Unknown(_)) {
-                from_ns = wait.since_ns;
+                by_root.entry(root).or_default().push(whole);
+                continue;
             }
-            let waiting = Waiting { task, from_ns, until_ns: scan.at_ns, certain };
-            by_root.entry(root).or_default().push(waiting);
+            let own_part = Waiting { certain, ..whole.since(wait.root_since_ns) };
+            by_root.entry(root).or_default().push(own_part);
+            if wait.is_behind_a_row(scan.at_ns, lockup_ns) {
+                by_root.entry(Root::behind(task)).or_default().push(whole);
+            }
         }
         by_root
     }

@@ -24,36 +24,54 @@ impl Assembler {
     /// Notes whether a record of `track` is spinning, and if so, for whom.
     pub(super) fn find_cause(&self, track: &mut Track, record: &Observation) {
         let slack_ns = self.slack_ns();
-        let Some(spin) = track.spins.update(record) else { return };
+        let Some(spin) = track.spins.update(record, self.judge.period_ns) else { return };
+        let is_silent = |cpu| record.unresponsive_cpus.iter().any(|&(silent, _)| silent == cpu);
         // A spinlock records no holder. But the holder cannot be preempted, so it must have been
         // running on another CPU for all of the wait. The same goes for a spin on a sleeping lock.
         let mut suspects = self.occupants.iter().filter(|other| {
             let is_poller = self.tracks.get(&other.key).is_some_and(Track::is_pardoned);
+            // No record tells of a preemption, but then the CPU's samples are no longer the span's.
+            let is_still_there =
+                other.sampled_ns + slack_ns >= spin.until_ns || is_silent(other.cpu);
             spin.reason != WaitReason::Ipi
                 && other.cpu != record.cpu
+                && other.key != record.key
                 && !other.is_spinning
                 && !is_poller
+                && is_still_there
                 && other.covers(spin.first_sample_ns, spin.until_ns, slack_ns)
         });
         let suspect = suspects.next();
         let has_rival = suspects.next().is_some();
         spin.is_ambiguous |= has_rival;
+        // A CPU that keeps interrupts off shows no span. One that was only late explains nothing.
+        let leeway_ns = (spin.until_ns.saturating_sub(spin.first_sample_ns) / 4).max(slack_ns);
+        let silent_cpus = record.unresponsive_cpus.iter().filter(|&&(cpu, since_ns)| {
+            since_ns <= spin.first_sample_ns + leeway_ns
+                && suspect.is_none_or(|span| span.cpu != cpu)
+        });
+        let silent_cpus: Vec<u32> = silent_cpus.map(|&(cpu, _)| cpu).collect();
         let known = spin.cause.take();
-        let found = match (suspect, record.unresponsive_cpu) {
+        let found = match (suspect, &silent_cpus[..]) {
             _ if spin.is_ambiguous => None,
-            (Some(span), _) => Some(Cause {
+            (Some(span), []) => Some(Cause {
                 cpu: span.cpu,
                 span: Some(span.key),
                 task: span.task.clone(),
                 ..Cause::default()
             }),
-            (None, Some(cpu)) => {
+            (None, &[cpu]) => {
                 Some(Cause { cpu, certain: spin.reason == WaitReason::Ipi, ..Cause::default() })
             }
-            // The CPU has answered, and the wait is about to end.
-            (None, None) if spin.reason == WaitReason::Ipi => known.clone(),
-            (None, None) => None,
+            _ => None,
         };
+        if found.is_some() {
+            spin.explained_ns = spin.until_ns;
+        }
+        // The CPU has just answered, and the wait is about to end.
+        let is_ending =
+            spin.reason == WaitReason::Ipi && spin.until_ns <= spin.explained_ns + slack_ns;
+        let found = found.or_else(|| known.clone().filter(|_| is_ending));
         spin.cause = match (known, found) {
             (Some(known), Some(found)) if known.is_same_as(&found) => Some(known),
             (_, found) => found,
@@ -128,8 +146,7 @@ impl Assembler {
                 continue;
             };
             let started_ns = track.key().started_ns;
-            let harmed = waiters.iter().map(|waiter| waiter.since(started_ns));
-            let harmed: Vec<_> = harmed.filter(|each| each.wait_ns() >= LEAST_HARM_NS).collect();
+            let harmed: Vec<_> = waiters.iter().map(|waiter| waiter.since(started_ns)).collect();
             Waiting::add_all(&harmed, &mut track.victims);
         }
     }
@@ -137,9 +154,15 @@ impl Assembler {
     /// Gives each span that is not being preempted the tasks that are queued for its CPU.
     pub(super) fn charge_cpu_waits(&mut self, scan: &Scan) {
         let mut running: HashMap<u32, (u32, SpanKey)> = HashMap::new();
+        let on_cpus = scan.tasks.iter().filter(|each| each.activity == Activity::Running);
+        let on_cpus: HashMap<u32, u32> = on_cpus.map(|each| (each.cpu, each.task.tid)).collect();
         for occupant in self.occupants.iter() {
-            if let Some(track) = self.tracks.get(&occupant.key) {
-                running.insert(occupant.cpu, (track.latest().task.tid, occupant.key));
+            let Some(track) = self.tracks.get(&occupant.key) else { continue };
+            let tid = track.latest().task.tid;
+            // The span may have gone to sleep, or been preempted, since its last sample. An idle task
+            // is in no scan, and a softirq can run on top of it.
+            if on_cpus.get(&occupant.cpu).copied().unwrap_or(0) == tid {
+                running.insert(occupant.cpu, (tid, occupant.key));
             }
         }
         let mut queued: HashMap<SpanKey, Vec<_>> = HashMap::new();

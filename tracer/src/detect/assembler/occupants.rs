@@ -19,6 +19,7 @@ pub struct Occupant {
     tid: u32,
     /// When it last got the CPU.
     from_ns: u64,
+    pub sampled_ns: u64,
     /// Until when it may have had it.
     until_ns: u64,
     pub is_spinning: bool,
@@ -50,6 +51,7 @@ impl Occupants {
                 task: thread_of(record),
                 tid: record.task.tid,
                 from_ns: at_ns.saturating_sub(record.unpreempted_wall_ns()),
+                sampled_ns: at_ns,
                 until_ns: at_ns + STALE_NS,
                 is_spinning: spin_reason(&record.stack).is_some(),
             };

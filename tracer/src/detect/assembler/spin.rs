@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tracer_common::Event;
 
-use crate::detect::spinning::spin_reason;
+use crate::detect::spinning::{is_resuming, spin_reason};
 use crate::detect::{Observation, SpanKey};
 use crate::incident::{Frame, Thread, WaitReason, WaitsFor};
 
@@ -51,6 +51,8 @@ pub struct Spin {
     pub until_ns: u64,
     pub stack: Arc<[Frame]>,
     pub cause: Option<Cause>,
+    /// The last sample at which there was evidence of that cause.
+    pub explained_ns: u64,
     /// Several spans could have been the cause, so none is named.
     pub is_ambiguous: bool,
 }
@@ -71,7 +73,9 @@ impl Spin {
 /// The spins of one span.
 #[derive(Default)]
 pub struct Spins {
+    /// With those that it missed while it did not spin.
     samples: u64,
+    unsampled_ns: u64,
     current: Option<Spin>,
     /// The longest of those that have ended.
     longest: Option<Spin>,
@@ -79,18 +83,19 @@ pub struct Spins {
 
 impl Spins {
     /// Takes in a record, and returns the spin that it is a sample of, if any.
-    pub fn update(&mut self, record: &Observation) -> Option<&mut Spin> {
+    pub fn update(&mut self, record: &Observation, period_ns: u64) -> Option<&mut Spin> {
         let at_ns = record.at_ns();
         if record.event == Event::End
             && let Some(spin) = &mut self.current
         {
             spin.until_ns = at_ns;
         }
-        if record.stack.is_empty() {
+        let reason = spin_reason(&record.stack);
+        self.count_missed_samples(record, reason, period_ns);
+        if record.stack.is_empty() || is_resuming(&record.stack) {
             return None;
         }
         self.samples += 1;
-        let reason = spin_reason(&record.stack);
         if let Some(ended) = self.current.take_if(|spin| Some(spin.reason) != reason)
             && self.longest.as_ref().is_none_or(|longest| ended.samples > longest.samples)
         {
@@ -107,11 +112,30 @@ impl Spins {
             until_ns: at_ns,
             stack: record.stack.as_slice().into(),
             cause: None,
+            explained_ns: 0,
             is_ambiguous: false,
         });
         spin.samples += 1;
         spin.until_ns = at_ns;
         Some(spin)
+    }
+
+    /// A span that spins briefly and then keeps interrupts off is a cause, whatever its few samples
+    /// show. Only a gap with the same spin on both sides is taken for a part of that spin.
+    fn count_missed_samples(
+        &mut self,
+        record: &Observation,
+        reason: Option<WaitReason>,
+        period_ns: u64,
+    ) {
+        /// A hypervisor often delays a sample by this many periods.
+        const ORDINARY_DELAY: u64 = 3;
+        let unsampled_ns = record.times.total.unsampled_ns;
+        let gap_ns = unsampled_ns.saturating_sub(self.unsampled_ns);
+        self.unsampled_ns = unsampled_ns;
+        if self.current.as_ref().is_none_or(|spin| Some(spin.reason) != reason) {
+            self.samples += (gap_ns / period_ns).saturating_sub(ORDINARY_DELAY);
+        }
     }
 
     fn is_most_of(spin: &Spin, samples: u64) -> bool {

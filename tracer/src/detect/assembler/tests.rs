@@ -46,7 +46,7 @@ impl Bench {
             vcpu: false,
             all_cpus_stalled: false,
             on_nohz_full_cpu: false,
-            unresponsive_cpu: None,
+            unresponsive_cpus: Vec::new(),
             stack: frames("leaf root"),
             user_addresses: Vec::new(),
             clues: Clues::default(),

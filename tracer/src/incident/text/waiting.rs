@@ -140,6 +140,11 @@ pub fn summary(incident: &Incident) -> Option<String> {
 /// The advice for a victim or a `blocked` incident.
 pub fn advice(incident: &Incident) -> Option<Vec<String>> {
     let mut advice = match (&incident.waits_for, incident.holder_state) {
+        _ if incident.deadlock && incident.victims.as_ref().is_some_and(|them| !them.certain) => vec![
+            "The tasks seem to wait for each other, but one link is only the last reader of an \
+             rwsem. If the wait does not end, send the stacks to your kernel's vendor."
+                .to_owned(),
+        ],
         _ if incident.deadlock => vec![
             "Each task in the cycle waits for a lock that the next one holds. This is a kernel bug: \
              send the stacks to your kernel's vendor. Unless one of the tasks can be killed, only a \

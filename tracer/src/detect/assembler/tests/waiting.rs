@@ -57,6 +57,16 @@ impl Bench {
 
     /// Samples one span on each CPU for `ms`, the last CPU first, and then ends them all.
     fn run_together(&mut self, ms: u64, stacks: &[&str]) -> Vec<Incident> {
+        self.run_altered(ms, stacks, |span, _| Some(span))
+    }
+
+    /// The same, but `alter` gets each record and its time, and may drop it.
+    fn run_altered(
+        &mut self,
+        ms: u64,
+        stacks: &[&str],
+        alter: impl Fn(Observation, u64) -> Option<Observation>,
+    ) -> Vec<Incident> {
         let mut incidents = Vec::new();
         for at_ms in (20..=ms).step_by(20) {
             self.host.now_ns = at_ms * MS;
@@ -70,6 +80,7 @@ impl Bench {
                 } else {
                     span.stack = frames(stack);
                 }
+                let Some(span) = alter(span, at_ms) else { continue };
                 let reports = self.assembler.observe(span, &self.host);
                 incidents.extend(reports.into_iter().map(|report| report.incident));
             }
@@ -128,9 +139,48 @@ fn many_short_waits_raise_nothing() {
 
 #[test]
 fn a_wait_behind_a_row_of_brief_holders_blames_none_of_them() {
-    let row = |round| vec![holder(100 + round, Activity::Running), waiter(2, 100 + round)];
-    let open = blocked(Bench::syscall().scan(25, row), State::Open);
-    assert_eq!((open.task.tid, open.holder_state), (2, Some(HolderState::Unknown)));
+    for (scans_each, activity) in
+        [(1, Activity::Running), (3, Activity::Running), (40, Activity::Uninterruptible)]
+    {
+        let row = |round| {
+            let tid = 100 + round / scans_each;
+            vec![holder(tid, activity), waiter(2, tid)]
+        };
+        let open = blocked(Bench::syscall().scan(45, row), State::Open);
+        assert_eq!((open.task.tid, open.holder_state), (2, Some(HolderState::Unknown)));
+    }
+}
+
+#[test]
+fn the_next_holder_inherits_no_time_and_raises_no_second_incident() {
+    let mut bench = Bench::syscall();
+    blocked(bench.scan(25, |_| vec![waiter(2, 1), waiter(3, 1)]), State::Open);
+    let handed_on = |round| match round {
+        0..3 => vec![holder(2, Activity::Running), waiter(3, 2)],
+        _ => Vec::new(),
+    };
+    let closed = blocked(bench.scan(2, handed_on), State::Closed);
+    assert_eq!(closed.holder_state, Some(HolderState::Unknown));
+}
+
+#[test]
+fn a_last_reader_that_is_back_in_the_queue_is_no_deadlock() {
+    let lock = Some(Lock { reason: WaitReason::Rwsem, holder: Some(1), certain: false });
+    let queue = |_| [1, 2].map(|tid| ScannedTask { lock, ..waiter(tid, 1) }).to_vec();
+    let open = blocked(Bench::syscall().scan(21, queue), State::Open);
+    assert_eq!((open.deadlock, open.holder_state), (false, Some(HolderState::Unknown)));
+}
+
+#[test]
+fn a_span_hurts_those_queued_for_its_cpu_only_while_it_is_on_it() {
+    for (tid_on_cpu, is_hurt) in [(7, true), (8, false)] {
+        let mut bench = Bench::syscall();
+        bench.span.task = task(7);
+        bench.run(150, Event::Sample);
+        let queued = ScannedTask { queued_ns: 100 * MS, ..holder(9, Activity::Runnable) };
+        bench.scan(1, |_| vec![holder(tid_on_cpu, Activity::Running), queued.clone()]);
+        assert_eq!(bench.run(1, Event::End)[0].victims.is_some(), is_hurt);
+    }
 }
 
 #[test]
@@ -214,4 +264,65 @@ fn two_stalls_at_one_moment_are_not_joined() {
     let incidents = Bench::syscall().run_together(500, &["one root", "other root"]);
     assert_eq!(incidents.len(), 4);
     assert!(incidents.iter().all(|each| each.waits_for.is_none() && each.victims.is_none()));
+}
+
+/// What the span on CPU 0 is said to have waited for, in its last record.
+fn cause_at_the_end(incidents: &[Incident]) -> Option<u32> {
+    let victim = incidents.iter().rfind(|incident| incident.task.tid == 100).unwrap();
+    victim.waits_for.as_ref().unwrap().cpu
+}
+
+#[test]
+fn a_cpu_is_the_cause_only_if_it_alone_was_silent_for_most_of_the_wait() {
+    const AWAITING_IPI: &str = "smp_call_function_many_cond root";
+    for (stacks, silent_ms, cause) in [
+        (&[AWAITING_IPI][..], 0..3000, Some(5)),
+        (&[AWAITING_IPI], 0..100, None),
+        (&[AWAITING_IPI], 2900..3000, None),
+        (&[SPINNING], 0..3000, Some(5)),
+        (&[SPINNING, "unrelated root"], 0..3000, None),
+        (&[SPINNING, "holder root"], 2900..3000, Some(1)),
+    ] {
+        let incidents = Bench::syscall().run_altered(3000, stacks, |mut span, at_ms| {
+            if silent_ms.contains(&at_ms) {
+                span.unresponsive_cpus = vec![(5, silent_ms.start * MS)];
+            }
+            Some(span)
+        });
+        assert_eq!(cause_at_the_end(&incidents), cause, "{stacks:?} {silent_ms:?}");
+    }
+}
+
+#[test]
+fn a_span_that_has_been_preempted_holds_no_spinlock() {
+    let until_preempted = |span: Observation, at_ms| (span.cpu == 0 || at_ms < 60).then_some(span);
+    let incidents = Bench::syscall().run_altered(300, &[SPINNING, "other root"], until_preempted);
+    assert_eq!(cause_at_the_end(&incidents), None);
+}
+
+#[test]
+fn a_span_that_spins_briefly_and_then_keeps_interrupts_off_is_no_victim() {
+    let mut bench = Bench::syscall();
+    bench.span.stack = frames(SPINNING);
+    for _ in 0..4 {
+        bench.run(20, Event::Sample);
+    }
+    bench.span.stack = frames("_raw_spin_unlock_irqrestore root");
+    bench.span.times.current.unsampled_ns = 5000 * MS;
+    bench.span.times.total.unsampled_ns = 5000 * MS;
+    bench.run(5000, Event::Sample);
+    assert_eq!(bench.run(1, Event::End)[0].waits_for, None);
+}
+
+#[test]
+fn a_return_from_an_interrupt_does_not_break_a_spin() {
+    let incidents =
+        Bench::syscall().run_altered(500, &[SPINNING, "holder root"], |mut span, at_ms| {
+            if span.cpu == 0 && at_ms == 240 {
+                span.stack =
+                    frames("finish_task_switch __schedule preempt_schedule_irq irqentry_exit a b");
+            }
+            Some(span)
+        });
+    assert_eq!(cause_at_the_end(&incidents), Some(1));
 }
