@@ -114,7 +114,10 @@ impl Naming {
 
     /// Returns the record, unless it has to wait.
     pub fn admit(&mut self, record: Box<Record>, now: Instant) -> Option<Box<Record>> {
-        let is_stale = now > self.looked_at + TRUSTED_FOR;
+        // A span that is younger than the last look may be in a module that was loaded since.
+        let age =
+            Duration::from_nanos(record.span.settled_ns.saturating_sub(record.span.started_ns));
+        let is_stale = now > self.looked_at + TRUSTED_FOR.min(age);
         let has_loaded_code = self.loaded_code(&record).next().is_some();
         let needs_look = (has_loaded_code && is_stale) || self.may_have_new_code(&record);
         // A span's records must stay in order.
@@ -250,6 +253,22 @@ mod tests {
         let leaves = std::iter::from_fn(|| naming.release(now)).map(|each| each.kernel_stack[0]);
         assert_eq!(leaves.collect::<Vec<_>>(), [IN_MODULE, IN_KERNEL]);
         assert_eq!(&*naming.symbols.frame(IN_MODULE).function, "spin [new]");
+    }
+
+    #[test]
+    fn a_look_vouches_only_for_spans_that_began_before_it() {
+        let listing = format!("{KERNEL}900000 t other\t[old]\n");
+        let (requests, _asked) = crossbeam_channel::unbounded();
+        let mut naming = Naming::new(table(&listing), requests, Instant::now());
+        let now = Instant::now() + Duration::from_secs(1);
+        assert!(!naming.is_ready_for([IN_MODULE].into_iter(), now, now));
+        naming.take_answer(Answer::Table(table(&listing)));
+        for (span, age_ms, is_trusted) in [(1, 150, true), (2, 50, false)] {
+            let mut record = record(span, IN_MODULE);
+            record.span.settled_ns = age_ms * 1_000_000;
+            let admitted = naming.admit(record, now + Duration::from_millis(100));
+            assert_eq!(admitted.is_some(), is_trusted);
+        }
     }
 
     #[test]
