@@ -98,16 +98,20 @@ impl Assembler {
             return;
         }
         let until_ns = record.at_ns();
-        let slack_ns = self.slack_ns();
+        let silence = until_ns.saturating_sub(unsampled_ns)..=until_ns + self.slack_ns();
         for spin in self.tracks.values_mut().filter_map(|track| track.spins.main_mut()) {
-            let ended_together = spin.until_ns.abs_diff(until_ns) <= slack_ns + unsampled_ns / 4;
             if let Some(cause) = &mut spin.cause
                 && cause.cpu == record.cpu
                 && cause.span.is_none()
-                && ended_together
+                && silence.contains(&spin.explained_ns)
             {
                 cause.span = Some(record.key);
                 cause.task = thread_of(record);
+                // A victim that was preempted has no samples of late, but it had no answer until now.
+                if spin.reason == WaitReason::Ipi {
+                    spin.until_ns = spin.until_ns.max(until_ns);
+                    spin.explained_ns = spin.until_ns;
+                }
             }
         }
     }

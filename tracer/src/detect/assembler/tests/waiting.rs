@@ -326,3 +326,19 @@ fn a_return_from_an_interrupt_does_not_break_a_spin() {
         });
     assert_eq!(cause_at_the_end(&incidents), Some(1));
 }
+
+#[test]
+fn a_preempted_victim_waits_for_its_answer_until_the_cause_takes_interrupts_again() {
+    let stacks = ["smp_call_function_many_cond root", "enable_interrupts root"];
+    let incidents = Bench::syscall().run_altered(5000, &stacks, |mut span, at_ms| {
+        if span.cpu == 0 {
+            span.unresponsive_cpus = vec![(1, 0)];
+            return (at_ms < 2000).then_some(span);
+        }
+        span.times.current.unsampled_ns = 4960 * MS;
+        span.times.total = span.times.current;
+        (at_ms >= 4980).then_some(span)
+    });
+    let cause = incidents.iter().rfind(|incident| incident.task.tid == 101).unwrap();
+    assert!(cause.victims.as_ref().unwrap().longest_ns >= 4980 * MS);
+}
