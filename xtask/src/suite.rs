@@ -143,13 +143,7 @@ pub const BOOTS: &[Boot] = &[
     Boot {
         name: "7.x-lazy-light",
         mode: Mode::Light,
-        filters: &[
-            EACH_KIND,
-            "on_demand::each_stall",
-            "interrupt_budget::",
-            "waits::spinners",
-            "waits::a_cycle",
-        ],
+        filters: &[EACH_KIND, "on_demand::each_stall", "interrupt_budget::", "waits::a_cycle"],
         ..DEFAULT
     },
     Boot {
@@ -278,13 +272,9 @@ pub const BOOTS: &[Boot] = &[
         filters: &["machine::lockdown_"],
         ..ALL
     },
-    Boot { cpus: 4, ..waits("all-7.x-lazy-waits", "7.x", Model::Lazy, &["waits::"]) },
-    Boot {
-        cpus: 4,
-        mode: Mode::Light,
-        ..waits("all-6.1-none-waits", "6.1", Model::None, &["waits::"])
-    },
-    Boot { cpus: 4, ..waits("all-7.x-rt-full-waits", "7.x-rt", Model::Full, &["waits::"]) },
+    waits("all-7.x-lazy-waits", "7.x", Model::Lazy, &["waits::"]),
+    Boot { mode: Mode::Light, ..waits("all-6.1-none-waits", "6.1", Model::None, &["waits::"]) },
+    waits("all-7.x-rt-full-waits", "7.x-rt", Model::Full, &["waits::"]),
     waits("all-6.12-full-waits", "6.12", Model::Full, EACH_LOCK),
     waits("all-7.x-arm64-lazy-waits", "7.x-arm64", Model::Lazy, EACH_LOCK),
     every_kernel("all-7.x-full", "7.x", Model::Full),
@@ -313,13 +303,14 @@ const fn light(name: &'static str, kernel: &'static str, model: Model) -> Boot {
     Boot { name, kernel, model, mode: Mode::Light, filters: EVERY_KERNEL_IN_LIGHT_MODE, ..ALL }
 }
 
+/// With two CPUs, one holds the lock, and kspan would take the other from the task that spins.
 const fn waits(
     name: &'static str,
     kernel: &'static str,
     model: Model,
     filters: &'static [&'static str],
 ) -> Boot {
-    Boot { name, kernel, model, filters, ..ALL }
+    Boot { name, kernel, model, filters, cpus: 4, ..ALL }
 }
 
 const fn lockdep(name: &'static str, kernel: &'static str) -> Boot {
