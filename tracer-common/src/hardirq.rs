@@ -3,6 +3,10 @@
 use crate::codegen::clear_words;
 use crate::{Cpu, Event, Kind, Machine, Origin};
 
+/// The numbers of the vectors whose events pass none. Those of x86 are all higher.
+pub const VECTOR_TIMER: u64 = 1;
+pub const VECTOR_DOORBELL: u64 = 2;
+
 /// Whether the `preempt_count` of an interrupt handler is that of an NMI.
 ///
 /// The fields above the softirq count have moved between kernels. In every layout an interrupt
@@ -76,7 +80,7 @@ pub struct InterruptLoad {
 }
 
 impl Cpu {
-    /// `name` is an x86 vector or a handler's address. A handler that calls another is timed as
+    /// `name` is a vector or a handler's address. A handler that calls another is timed as
     /// the inner one, so that no lost exit can leave an interrupt open.
     #[inline(always)]
     pub fn enter_hardirq(&mut self, machine: &impl Machine, name: u64) {

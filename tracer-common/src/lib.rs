@@ -26,7 +26,7 @@ mod watch;
 
 pub use codegen::{copy_words, element};
 pub use cpu::{Cpu, Machine, SOFTIRQS, Task};
-pub use hardirq::{Hardirq, InterruptLoad, Share, is_nmi};
+pub use hardirq::{Hardirq, InterruptLoad, Share, VECTOR_DOORBELL, VECTOR_TIMER, is_nmi};
 pub use histogram::{BUCKETS, Histogram};
 pub use labels::{After, Class, Context, Kind, Loss, Request, SwitchReason};
 pub use profile::ProfileSample;
@@ -34,9 +34,9 @@ pub use record::{
     CgroupPath, Clues, Comm, Event, KERNEL_FRAMES, Record, USER_FRAMES, before_slash,
 };
 pub use sampler::{Sample, SamplerClock, SoftirqSample};
-pub use sched::{Departure, Resched, Saved, Waited, flags_before_request};
+pub use sched::{Departure, Resched, Saved, Waited, flags_before_request, is_lazy_request};
 pub use serial::Serial;
-pub use settings::{AddressRange, Layout, Settings};
+pub use settings::{AddressRange, Layout, Mark, Settings};
 pub use snapshot::{
     Activity, LockKind, LockWait, SNAPSHOT_FRAMES, Sleeper, TASK_RTLOCK_WAIT, TaskSnapshot,
     is_uninterruptible,

@@ -119,6 +119,13 @@ pub fn flags_before_request(thread_flags: u64, bit: u64) -> u64 {
     thread_flags & !1u64.wrapping_shl(bit as u32)
 }
 
+/// Whether `flag` is the lazy one of the two `resched_flags`. Their numbers are not in BTF, and differ
+/// between kernels and architectures, but the urgent one is always the lower.
+#[inline(always)]
+pub fn is_lazy_request(flag: u64, resched_flags: u64) -> bool {
+    resched_flags & flag.wrapping_sub(1) != 0
+}
+
 /// Moves a span, and copies no more than the phase of a closed one.
 #[inline(always)]
 fn transfer(from: &mut Span, to: &mut Span) {
@@ -334,10 +341,10 @@ impl Cpu {
     }
 
     /// Drops a request that the scheduler made of itself, and cleared without a switch. The running
-    /// task then has neither the urgent flag nor the lazy one, which follows it.
+    /// task then has neither the urgent flag nor the lazy one.
     #[inline(always)]
-    pub fn forget_cleared_resched(&mut self, thread_flags: u64, urgent_bit: u64) {
-        if thread_flags.wrapping_shr(urgent_bit as u32) & 0b11 == 0 {
+    pub fn forget_cleared_resched(&mut self, thread_flags: u64, resched_flags: u64) {
+        if thread_flags & resched_flags == 0 {
             self.resched.requested_ns = 0;
         }
     }
@@ -360,6 +367,15 @@ impl Cpu {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_higher_reschedule_flag_is_the_lazy_one_however_far_apart_they_are() {
+        // These are x86's, arm64's and POWER's.
+        for (urgent, lazy) in [(1 << 4, 1 << 5), (1 << 1, 1 << 2), (1 << 2, 1 << 9)] {
+            assert!(is_lazy_request(lazy, urgent | lazy));
+            assert!(!is_lazy_request(urgent, urgent | lazy));
+        }
+    }
 
     #[test]
     fn a_span_that_was_moved_away_half_cleared_leaves_no_time_to_the_next() {

@@ -24,24 +24,34 @@ pub struct Layout {
     /// The task flags that mark a thread that never enters user mode.
     pub kernel_only_flags: u32,
     pub regs_syscall: u32,
+    /// The bits of that register that are the number.
+    pub syscall_number_mask: u32,
+    /// What marks a syscall, if a negative number is not the sign of every other entry.
+    pub syscall_mark: Mark,
+    /// What marks a page fault, if the registers say why they were saved.
+    pub fault_mark: Mark,
+    pub regs_first_argument: u32,
     pub regs_second_argument: u32,
     pub regs_result: u32,
     pub regs_ip: u32,
-    /// How many general registers `pt_regs` starts with.
+    /// How many words at the start of `pt_regs` hold the general registers.
     pub regs_general: u32,
     pub ioctl_number: u32,
+    pub kvm_run_request: u32,
     pub yield_number: u32,
     pub work_func: u32,
     pub irqaction_handler: u32,
     pub hrtimer_function: u32,
+    pub hrtimer_is_soft: u32,
 
     // An offset in this group is 0 where the kernel lacks the field.
-    /// Where the result register's value at entry is kept, if `result_replaces_argument` is set.
-    pub regs_original_result: u32,
     /// Only PREEMPT_RT counts softirq nesting in the task.
     pub task_softirq_count: u32,
-    /// Only arm64 keeps `preempt_count` in the task, and only its NMIs fire interrupt events.
+    /// Some architectures keep `preempt_count` in the task. Only those have NMIs that fire
+    /// interrupt events.
     pub task_preempt_count: u32,
+    /// The address of `preempt_count`, if every CPU sees its own there.
+    pub fixed_preempt_count: u32,
     /// Where a sampler's context points to its perf event, and where that counts its interrupts.
     pub sample_event: u32,
     pub event_interrupts: u32,
@@ -77,7 +87,6 @@ pub struct Layout {
     pub table_files: u32,
     pub file_inode: u32,
     pub inode_number: u32,
-    pub regs_first_argument: u32,
     pub task_namespaces: u32,
     pub namespaces_mount: u32,
     pub namespace_mounts: u32,
@@ -97,6 +106,8 @@ pub struct Layout {
     pub rt_mutex_owner: u32,
     /// The stack pointer that a task had when it left its CPU.
     pub task_saved_sp: u32,
+    /// How many words above that pointer to search for an entry of a queue.
+    pub lock_search_words: u32,
     pub task_stack: u32,
     pub mutex_wait_list: u32,
     pub rwsem_wait_list: u32,
@@ -121,6 +132,8 @@ pub struct Layout {
     /// Whether a syscall's result takes the register of its first argument, as on arm64. Otherwise
     /// that register holds `-ENOSYS` until the call returns.
     pub result_replaces_argument: u32,
+    /// Whether that register holds the syscall's number before it holds `-ENOSYS`, as on s390.
+    pub result_starts_as_number: u32,
     /// Whether `sched_switch` passes the state of the outgoing task.
     pub switch_has_state: u32,
     /// Whether `bpf_probe_read_kernel` is allowed; lockdown's confidentiality mode forbids it.
@@ -139,6 +152,21 @@ pub struct Layout {
     pub by_cgroup: u32,
     /// Whether to collect the detail and the stacks of `kspan record`.
     pub recording: u32,
+}
+
+/// A field of `pt_regs` whose bits under `mask` have one of `values` after one kind of entry.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mark {
+    pub offset: u32,
+    pub is_long: u32,
+    /// It is 0 if the architecture has no such field.
+    pub mask: u32,
+    pub values: [u32; Self::VALUES],
+}
+
+impl Mark {
+    pub const VALUES: usize = 7;
 }
 
 #[repr(C)]
@@ -172,8 +200,8 @@ pub struct Settings {
     pub fault_entries: [AddressRange; 2],
     /// Nonzero once entries into KVM guests are seen. Until then no `KVM_RUN` can be judged.
     pub guest_entries_seen: u64,
-    /// The lowest thread flag seen in a reschedule request, which is the urgent one.
-    pub urgent_bit: u64,
+    /// The thread flags that reschedule requests have been seen to set.
+    pub resched_flags: u64,
     /// Nonzero once the random state of the stack offset has been seen to change with each syscall.
     pub kstack_offset_moves: u64,
     pub watch_limit_ns: [u64; crate::WATCHES],

@@ -1,5 +1,6 @@
-//! `hardirq` spans. Device handlers come from `irq_handler_entry` and `irq_handler_exit`, x86's timer
-//! and IPIs from the `irq_vectors` events, and timer callbacks from `hrtimer_expire_entry`.
+//! `hardirq` spans. Device handlers come from `irq_handler_entry` and `irq_handler_exit`, and timer
+//! callbacks from `hrtimer_expire_entry`. The timer and the IPIs of x86 and POWER have events of their
+//! own, and s390's timer has none. `tracer/src/arch` says which program goes on which.
 //!
 //! arm64's pseudo-NMIs fire the same events, in the middle of other handlers and of hooks that
 //! count on interrupts being off. They are passed over, as x86's NMIs are, which have no events.
@@ -7,6 +8,7 @@
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
 use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
+use tracer_common::{VECTOR_DOORBELL, VECTOR_TIMER};
 
 use crate::hook::on_this_cpu;
 use crate::memory::{Object, argument, layout};
@@ -45,6 +47,18 @@ fn kspan_vector_entry(context: RawTracePointContext) -> u32 {
     0
 }
 
+#[raw_tracepoint]
+fn kspan_timer_entry(context: RawTracePointContext) -> u32 {
+    enter(&context, VECTOR_TIMER);
+    0
+}
+
+#[raw_tracepoint]
+fn kspan_doorbell_entry(context: RawTracePointContext) -> u32 {
+    enter(&context, VECTOR_DOORBELL);
+    0
+}
+
 /// The exit of handlers and vectors alike.
 #[raw_tracepoint]
 fn kspan_irq_exit(context: RawTracePointContext) -> u32 {
@@ -63,5 +77,26 @@ fn kspan_irq_exit(context: RawTracePointContext) -> u32 {
 fn kspan_hrtimer(context: BtfTracePointContext) -> u32 {
     let function = argument::<Object>(&context, 0).field(layout!(hrtimer_function));
     on_this_cpu(&context, |cpu, kernel| cpu.enter_timer_callback(kernel, function));
+    0
+}
+
+/// Where the timer interrupt has no events, each callback in it counts as an interrupt of its own.
+#[btf_tracepoint]
+fn kspan_callback_entry(context: BtfTracePointContext) -> u32 {
+    let timer: Object = argument(&context, 0);
+    // A soft timer's callback runs in a softirq, and is part of that.
+    if timer.field::<u8>(layout!(hrtimer_is_soft)) == 0 {
+        enter(&context, VECTOR_TIMER);
+        let function = timer.field(layout!(hrtimer_function));
+        on_this_cpu(&context, |cpu, kernel| cpu.enter_timer_callback(kernel, function));
+    }
+    0
+}
+
+/// It does not stand in for a late sampler, which is one of the next callbacks. After a soft timer
+/// it finds no interrupt open.
+#[raw_tracepoint]
+fn kspan_callback_exit(context: RawTracePointContext) -> u32 {
+    on_this_cpu(&context, |cpu, kernel| cpu.exit_hardirq(kernel));
     0
 }

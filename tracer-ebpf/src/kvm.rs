@@ -1,4 +1,5 @@
-//! Entries into a KVM guest, from the tracepoint `kvm_entry`. It is attached once a vCPU is seen.
+//! Entries into a KVM guest, from the tracepoint `kvm_entry`, or whatever the architecture calls it.
+//! It is attached once a vCPU is seen.
 //!
 //! Running guest code is progress for a `KVM_RUN` call, as a sleep is for any other. Samples alone
 //! would miss the entries of a vCPU that exits all the time.

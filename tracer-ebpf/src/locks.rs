@@ -17,8 +17,6 @@ use crate::memory::{field_at, layout, read_word, word_at};
 const OWNER_FLAGS: u64 = 0x7;
 const RWSEM_READER_OWNED: u64 = 0x1;
 const TASK_WAKEKILL: u32 = 0x100;
-/// The frames of the scheduler and of a lock's slow path take under half of this.
-const STACK_WORDS: u64 = 128;
 
 /// The id of the task at an address, or 0 if there is no task.
 #[inline(never)]
@@ -100,7 +98,7 @@ fn is_queued_entry_of(node: u64, task: u64) -> bool {
 #[inline(always)]
 fn from_stack(task: u64) -> LockWait {
     let top = word_at(task, layout!(task_saved_sp));
-    for index in 0..STACK_WORDS {
+    for index in 0..u64::from(layout!(lock_search_words)) {
         let node = top + 8 * index;
         if is_queued_entry_of(node, task) {
             let has_head = layout!(rwsem_first_waiter) == 0;
@@ -114,7 +112,7 @@ fn from_stack(task: u64) -> LockWait {
 /// slow path needs the lock's address when it wakes, so that is among the registers on the stack.
 #[inline(always)]
 fn from_headless_entry(entry: u64, top: u64) -> LockWait {
-    for index in 0..STACK_WORDS {
+    for index in 0..u64::from(layout!(lock_search_words)) {
         let rwsem = read_word(top + 8 * index);
         if is_first_waiter(entry, rwsem) {
             return held_by(LockKind::Rwsem, word_at(rwsem, layout!(rwsem_owner)));

@@ -12,8 +12,8 @@ pub static LAYOUT: Global<Layout> = Global::new(unsafe { core::mem::zeroed() });
 
 /// One field of [`LAYOUT`].
 macro_rules! layout {
-    ($field:ident) => {
-        $crate::memory::layout_word(core::mem::offset_of!(tracer_common::Layout, $field))
+    ($($field:ident).+) => {
+        $crate::memory::layout_word(core::mem::offset_of!(tracer_common::Layout, $($field).+))
     };
 }
 pub(crate) use layout;

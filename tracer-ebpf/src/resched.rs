@@ -5,7 +5,7 @@
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, fentry};
 use aya_ebpf::programs::{BtfTracePointContext, FEntryContext};
-use tracer_common::flags_before_request;
+use tracer_common::{flags_before_request, is_lazy_request};
 
 use crate::hook::on_this_cpu;
 use crate::memory::{Object, argument, layout};
@@ -17,21 +17,22 @@ use crate::{maps, recording};
 #[inline(always)]
 fn request(context: &impl EbpfContext, task: Task, flags: u64, target: u32, bit: u64) {
     let Some(settings) = maps::settings() else { return };
-    // The bit numbers are not in BTF and have moved, but the lazy one always follows the urgent one.
-    // SAFETY: the setting is one word, and CPUs that race here end on the same value.
-    let urgent_bit = unsafe {
-        if bit < (*settings).urgent_bit {
-            (*settings).urgent_bit = bit;
+    let flag = 1u64.wrapping_shl(bit as u32);
+    // SAFETY: the setting is one word. A flag that is lost in a race comes back with its next request.
+    let resched_flags = unsafe {
+        if (*settings).resched_flags & flag == 0 {
+            (*settings).resched_flags |= flag;
         }
-        (*settings).urgent_bit
+        (*settings).resched_flags
     };
     if !task.is_idle()
         && let Some(cpu) = maps::cpu(target)
     {
         // SAFETY: only the slot's pending request is touched, under its CPU's run-queue lock.
         let cpu = unsafe { &mut *cpu };
-        cpu.forget_cleared_resched(flags, urgent_bit);
-        on_this_cpu(context, |_, kernel| cpu.request_resched(kernel, bit > urgent_bit));
+        cpu.forget_cleared_resched(flags, resched_flags);
+        let is_lazy = is_lazy_request(flag, resched_flags);
+        on_this_cpu(context, |_, kernel| cpu.request_resched(kernel, is_lazy));
     }
 }
 
@@ -57,7 +58,7 @@ fn kspan_resched_curr(context: FEntryContext) -> u32 {
 #[btf_tracepoint]
 fn kspan_sched_entry(context: BtfTracePointContext) -> u32 {
     on_this_cpu(&context, |cpu, kernel| {
-        cpu.forget_cleared_resched(Task::current().thread_flags(), kernel.settings.urgent_bit);
+        cpu.forget_cleared_resched(Task::current().thread_flags(), kernel.settings.resched_flags);
         if let Some((request, delay_ns)) = cpu.enter_scheduler(kernel)
             && recording::is_on()
         {

@@ -55,7 +55,6 @@ fn is_throttled(task: Task) -> bool {
 
 #[inline(always)]
 fn activity(task: Task, state: u32) -> Activity {
-    // `on_cpu` is an int in some kernels and a byte in others, and either way it is 0 or 1.
     if field_at::<u8>(task.address(), layout!(task_on_cpu)) != 0 {
         Activity::Running
     } else if is_uninterruptible(state) {

@@ -67,6 +67,8 @@ pub fn in_unhooked_softirq() -> bool {
         task.field(layout!(task_softirq_count))
     } else if layout!(task_preempt_count) != 0 {
         task.field(layout!(task_preempt_count))
+    } else if layout!(fixed_preempt_count) != 0 {
+        read::<u32>(layout!(fixed_preempt_count).into())
     } else {
         read::<u32>(per_cpu(layout!(cpu_preempt_count)))
     };

@@ -1,10 +1,12 @@
 //! A `task_struct`, and the user registers that say how it entered the kernel.
 
+use core::mem::offset_of;
+
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_get_stack, bpf_task_pt_regs};
-use tracer_common::{Class, Settings};
+use tracer_common::{Class, Layout, Mark, Settings};
 
-use crate::memory::{Object, layout, read_word};
+use crate::memory::{Object, layout, layout_word, read_word};
 
 const PF_VCPU: u32 = 0x1;
 const PF_EXITING: u32 = 0x4;
@@ -207,27 +209,48 @@ impl Task {
 pub struct Registers(Object);
 
 impl Registers {
+    /// The low 32 bits of a field that is a long or an int.
+    #[inline(always)]
+    fn low_bits(self, offset: u32, is_long: u32) -> u32 {
+        if is_long != 0 { self.0.field::<u64>(offset) as u32 } else { self.0.field(offset) }
+    }
+
+    /// Whether the registers have the [`Mark`] that lies at `mark` in the layout.
+    #[inline(always)]
+    fn has_mark(self, mark: usize) -> bool {
+        let part = |offset| layout_word(mark + offset);
+        let field = self.low_bits(part(offset_of!(Mark, offset)), part(offset_of!(Mark, is_long)));
+        let bits = u64::from(field & part(offset_of!(Mark, mask)));
+        // Only a difference of 0 wraps around. A branch for each value would multiply the paths that
+        // the verifier has to follow.
+        let mut wrapped = 0;
+        for index in 0..Mark::VALUES {
+            let value = part(offset_of!(Mark, values) + index * size_of::<u32>());
+            wrapped |= core::hint::black_box(bits ^ u64::from(value)).wrapping_sub(1);
+        }
+        wrapped >> u32::BITS != 0
+    }
+
     /// The syscall that the task is in or returning from; `None` after a fault or an interrupt.
     #[inline(always)]
     pub fn syscall(self) -> Option<u64> {
-        let number = if layout!(syscall_number_is_long) != 0 {
-            self.0.field::<u64>(layout!(regs_syscall)) as i32
-        } else {
-            self.0.field::<i32>(layout!(regs_syscall))
-        };
-        u64::try_from(number).ok()
+        if layout!(syscall_mark.mask) != 0 && !self.has_mark(offset_of!(Layout, syscall_mark)) {
+            return None;
+        }
+        let register = self.low_bits(layout!(regs_syscall), layout!(syscall_number_is_long));
+        u64::try_from((register & layout!(syscall_number_mask)) as i32).ok()
     }
 
     /// Whether the syscall has yet to store its result.
     #[inline(always)]
     pub fn awaits_result(self) -> bool {
-        const ENOSYS: i64 = 38;
-        let at_entry = if layout!(result_replaces_argument) != 0 {
-            self.0.field(layout!(regs_original_result))
-        } else {
-            -ENOSYS
-        };
-        self.0.field::<i64>(layout!(regs_result)) == at_entry
+        const ENOSYS: u64 = 38;
+        let result: u64 = self.0.field(layout!(regs_result));
+        if layout!(result_replaces_argument) != 0 {
+            return result == self.first_argument();
+        }
+        result == ENOSYS.wrapping_neg()
+            || (layout!(result_starts_as_number) != 0 && Some(result) == self.syscall())
     }
 
     /// Whether a call that seems to await its result may have returned. Where the result takes the
@@ -246,8 +269,7 @@ impl Registers {
     /// Whether an `ioctl` is `KVM_RUN`.
     #[inline(always)]
     pub fn asks_for_kvm_run(self) -> bool {
-        const KVM_RUN: u32 = 0xae80;
-        self.0.field::<u64>(layout!(regs_second_argument)) as u32 == KVM_RUN
+        self.0.field::<u64>(layout!(regs_second_argument)) as u32 == layout!(kvm_run_request)
     }
 
     #[inline(always)]
@@ -259,7 +281,7 @@ impl Registers {
     #[inline(always)]
     pub fn digest(self) -> u64 {
         let mut digest = self.instruction();
-        for index in 0..layout!(regs_general).min(31) {
+        for index in 0..layout!(regs_general).min(32) {
             digest = (digest.rotate_left(5) ^ self.0.field::<u64>(index * 8))
                 .wrapping_mul(0x517c_c1b7_2722_0a95);
         }
@@ -275,6 +297,9 @@ impl Registers {
         settings: &Settings,
         scratch: &mut [u64; 32],
     ) -> Option<bool> {
+        if layout!(fault_mark.mask) != 0 {
+            return Some(self.has_mark(offset_of!(Layout, fault_mark)));
+        }
         let [first, second] = &settings.fault_entries;
         if first.length == 0 {
             return None;

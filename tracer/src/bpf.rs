@@ -44,6 +44,9 @@ use crate::kernel::preemption::Preemption;
 use crate::kernel::{Unsupported, cpus, privileges, waiting};
 use crate::policy::{Resolution, Watch};
 
+#[cfg(target_endian = "big")]
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/kspan.bpfeb.o");
+#[cfg(target_endian = "little")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/kspan.bpf.o");
 
 /// A struct of `tracer-common` as Aya wants it.
@@ -226,7 +229,7 @@ impl Probes {
         let sampling = self.sampler.maintain(resolution, &self.shared);
         self.hooks.note(Hook::Sampler, sampling);
         if self.shared.counter(std::mem::offset_of!(tracer_common::Stats, vcpu_samples)) > 0
-            && self.hooks.attach_kvm(&mut self.ebpf)
+            && self.hooks.attach_kvm(&mut self.ebpf, self.kernel_features.arch.kvm_entry_event)
         {
             self.shared.set_guest_entries_seen();
         }

@@ -189,10 +189,11 @@ impl Watchdog {
         let (mut probes, ring, tables) =
             Probes::load(policy.resolution(), features, &policy.watches, &preemption)?;
         let (loader, hidden_symbols) = naming::Loader::read();
-        let fault_entries =
-            loader.table.fault_entries(probes.kernel_features.layout.entry_below_regs != 0);
+        let fault_functions = probes.kernel_features.fault_functions();
+        let fault_entries = loader.table.extents(fault_functions);
         probes.shared.set_fault_entries(&fault_entries);
-        let access = health::Access::probe(hidden_symbols, !fault_entries.is_empty());
+        let knows_faults = fault_functions.is_empty() || !fault_entries.is_empty();
+        let access = health::Access::probe(hidden_symbols, knows_faults);
         let status = Arc::new(Status::new(&probes, policy, features, preemption));
 
         let shared = Arc::downgrade(&status);

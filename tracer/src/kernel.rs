@@ -5,6 +5,7 @@ pub mod btf;
 pub mod cgroups;
 pub mod cpus;
 pub mod descriptors;
+pub mod entry;
 pub mod features;
 pub mod functions;
 pub mod hazards;

@@ -2,6 +2,7 @@
 //!
 //! docs/architecture.md says what each module holds, and which others it may import.
 
+mod arch;
 mod bpf;
 mod commands;
 mod config;

@@ -25,6 +25,13 @@ fn call_site(depth: usize, address: u64) -> u64 {
     address.wrapping_sub(u64::from(depth > 0))
 }
 
+/// Whether a word of a stack is no address. On POWER, perf puts 0 in place of a frame that it doubts,
+/// and one of its marks of a context before the frames of code that was interrupted.
+pub fn is_filler(word: u64) -> bool {
+    const LOWEST_MARK: u64 = -4095i64 as u64;
+    word == 0 || word >= LOWEST_MARK
+}
+
 /// A path from `/proc`, as text. An upgrade replaces the file of a running program, and the kernel
 /// then marks its path. To its owner it is still the same program, so the mark is left out.
 fn path_text(path: &[u8]) -> String {

@@ -1,4 +1,4 @@
-//! The checked-in BPF object must have been built from the checked-in source.
+//! The checked-in BPF objects must have been built from the checked-in source.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ fn digests(root: &Path, path: PathBuf, found: &mut BTreeMap<PathBuf, String>) ->
 }
 
 #[test]
-fn the_object_is_not_stale() {
+fn the_objects_are_not_stale() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let mut actual = BTreeMap::new();
     for input in [
@@ -26,6 +26,7 @@ fn the_object_is_not_stale() {
         "tracer-ebpf/Cargo.toml",
         "tracer-ebpf/src",
         "tracer/bpf/kspan.bpf.o",
+        "tracer/bpf/kspan.bpfeb.o",
     ] {
         digests(&root, input.into(), &mut actual).unwrap();
     }
@@ -41,6 +42,6 @@ fn the_object_is_not_stale() {
         .collect();
     assert!(
         changed.is_empty(),
-        "the BPF object is stale; run `cargo xtask build-ebpf`. Changed: {changed:?}"
+        "the BPF objects are stale; run `cargo xtask build-ebpf`. Changed: {changed:?}"
     );
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// From the bottom up. Modules in one layer do not import each other.
 const LAYERS: [&[&str]; 13] = [
-    &["text"],
+    &["arch", "text"],
     &["incident"],
     &["policy"],
     &["detect"],

@@ -1,4 +1,4 @@
-//! Builds the checked-in BPF object, the same byte for byte wherever the checkout is.
+//! Builds the checked-in BPF objects, the same byte for byte wherever the checkout is.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -9,11 +9,14 @@ use anyhow::{Context, Result, ensure};
 use crate::{files, process, toolchain, workspace};
 
 pub const PACKAGE: &str = "tracer-ebpf";
-const TARGET: &str = "bpfel-unknown-none";
-const OBJECT: &str = "tracer/bpf/kspan.bpf.o";
+/// Each object, after Rust's target for its byte order.
+const OBJECTS: [(&str, &str); 2] = [
+    ("bpfel-unknown-none", "tracer/bpf/kspan.bpf.o"),
+    ("bpfeb-unknown-none", "tracer/bpf/kspan.bpfeb.o"),
+];
 /// The digests by which plain `cargo test` notices a stale object.
 const DIGESTS: &str = "tracer/bpf/inputs.sha256";
-/// The version that builds the checked-in object, without its patch level.
+/// The version that builds the checked-in objects, without its patch level.
 const PINNED_RUST: &str = env!("CARGO_PKG_RUST_VERSION");
 const SOURCE_CRATES: [&str; 2] = [PACKAGE, "tracer-common"];
 const RUSTFLAGS: [&str; 4] = [
@@ -24,39 +27,50 @@ const RUSTFLAGS: [&str; 4] = [
     "-Ctarget-cpu=v3",
 ];
 
-/// Rebuilds the object and writes it, with the digests of its inputs, into the checkout.
+/// A path in the checkout, and what belongs there.
+type Product = (&'static str, Vec<u8>);
+
+/// Rebuilds the objects and writes them, with the digests of their inputs, into the checkout.
 pub fn build() -> Result<()> {
-    let object = compile()?;
-    let root = workspace::root();
-    files::write(&root.join(OBJECT), &object)?;
-    files::write(&root.join(DIGESTS), digests(&root, &object)?)?;
-    eprintln!("xtask: wrote {OBJECT} ({} bytes)", object.len());
+    for (name, bytes) in products()? {
+        files::write(&workspace::root().join(name), &bytes)?;
+        eprintln!("xtask: wrote {name} ({} bytes)", bytes.len());
+    }
     Ok(())
 }
 
-/// Rebuilds the object and fails unless the checkout already holds the same.
+/// Rebuilds the objects and fails unless the checkout already holds the same.
 pub fn check() -> Result<()> {
     let version = toolchain::rust_version()?;
     let is_ci = env::var_os("CI").is_some();
     let can_compare = can_compare(&version, is_ci)?;
-    let object = compile()?;
+    let products = products()?;
     if !can_compare {
         eprintln!(
-            "xtask: WARNING: {OBJECT} is built with Rust {PINNED_RUST}, so it was not compared \
-             with what Rust {version} builds; the unit tests still check that it is not stale"
+            "xtask: WARNING: the BPF objects are built with Rust {PINNED_RUST}, so they were not \
+             compared with what Rust {version} builds; the unit tests still check that they are \
+             not stale"
         );
         return Ok(());
     }
-    let root = workspace::root();
-    let digests = digests(&root, &object)?;
-    for (name, expected) in [(OBJECT, &object[..]), (DIGESTS, digests.as_bytes())] {
+    for (name, expected) in products {
         ensure!(
-            files::read(&root.join(name)).is_ok_and(|found| found == expected),
+            files::read(&workspace::root().join(name)).is_ok_and(|found| found == expected),
             "{name} is not what the source builds with Rust {version}; \
              run `cargo xtask build-ebpf` and commit the result",
         );
     }
     Ok(())
+}
+
+fn products() -> Result<Vec<Product>> {
+    let mut products = Vec::new();
+    for (target, name) in OBJECTS {
+        products.push((name, compile(target)?));
+    }
+    let digests = digests(&workspace::root(), &products)?;
+    products.push((DIGESTS, digests.into_bytes()));
+    Ok(products)
 }
 
 /// Whether this version of Rust builds the same bytes as the pinned one.
@@ -67,7 +81,7 @@ fn can_compare(version: &str, is_ci: bool) -> Result<bool> {
     let is_pinned = version.starts_with(&format!("{PINNED_RUST}."));
     ensure!(
         is_pinned || !is_ci,
-        "{OBJECT} is built with Rust {PINNED_RUST}, so Rust {version} cannot check it; \
+        "the BPF objects are built with Rust {PINNED_RUST}, so Rust {version} cannot check them; \
          give CI Rust {PINNED_RUST}, or raise `rust-version` and run `cargo xtask build-ebpf`",
     );
     Ok(is_pinned)
@@ -75,10 +89,12 @@ fn can_compare(version: &str, is_ci: bool) -> Result<bool> {
 
 /// Lints the programs as they are compiled: for BPF, without the standard library.
 pub fn clippy() -> Result<()> {
-    process::run(cargo("clippy")?.args(["--", "-D", "warnings"]))
+    // The source is the same for both byte orders.
+    let [(target, _), _] = OBJECTS;
+    process::run(cargo("clippy", target)?.args(["--", "-D", "warnings"]))
 }
 
-fn cargo(subcommand: &str) -> Result<Command> {
+fn cargo(subcommand: &str, target: &str) -> Result<Command> {
     let mut cargo = workspace::cargo(subcommand);
     cargo
         .args(["--package", PACKAGE, "--bin", PACKAGE, "--profile", "ebpf"])
@@ -89,7 +105,7 @@ fn cargo(subcommand: &str) -> Result<Command> {
     let remaps = registry_remaps()?;
     let mut rustflags = RUSTFLAGS.to_vec();
     rustflags.extend(remaps.iter().map(String::as_str));
-    toolchain::build_std(&mut cargo, TARGET, "core", &rustflags)?;
+    toolchain::build_std(&mut cargo, target, "core", &rustflags)?;
     Ok(cargo)
 }
 
@@ -106,17 +122,19 @@ fn registry_remaps() -> Result<Vec<String>> {
         .collect())
 }
 
-fn compile() -> Result<Vec<u8>> {
+fn compile(target: &str) -> Result<Vec<u8>> {
     let path = process::search_path(&[&toolchain::bpf_linker()?])?;
     let strip = toolchain::llvm()?.join("llvm-strip");
-    process::run(cargo("build")?.env("PATH", path)).context("cannot build the BPF programs")?;
-    let linked = workspace::target().join(format!("bpf/{TARGET}/ebpf/{PACKAGE}"));
+    process::run(cargo("build", target)?.env("PATH", path))
+        .context("cannot build the BPF programs")?;
+    let linked = workspace::target().join(format!("bpf/{target}/ebpf/{PACKAGE}"));
     process::capture_bytes(Command::new(strip).args(["--strip-debug", "-o", "-"]).arg(linked))
 }
 
-/// The digests of the object and its sources, as `sha256sum` prints them.
-fn digests(root: &Path, object: &[u8]) -> Result<String> {
-    let mut rows = vec![(OBJECT.to_owned(), files::digest(object))];
+/// The digests of the objects and their sources, as `sha256sum` prints them.
+fn digests(root: &Path, objects: &[Product]) -> Result<String> {
+    let row = |(name, bytes): &Product| (name.to_string(), files::digest(bytes));
+    let mut rows: Vec<_> = objects.iter().map(row).collect();
     for folder in SOURCE_CRATES.map(|name| root.join(name)) {
         let sources = files::walk(&folder.join("src"))?;
         for path in sources.into_iter().chain([folder.join("Cargo.toml")]) {

@@ -99,7 +99,7 @@ proptest! {
         // The scheduler asked this of itself, and then cleared it with no switch.
         cpu.request_resched(machine, false);
         machine.now_ns.update(|now_ns| now_ns + 99 * PERIOD_NS);
-        cpu.forget_cleared_resched(flags_before_request(u64::from(is_set) << URGENT, URGENT), URGENT);
+        cpu.forget_cleared_resched(flags_before_request(u64::from(is_set) << URGENT, URGENT), 1 << URGENT);
         cpu.request_resched(machine, false);
         machine.now_ns.update(|now_ns| now_ns + delay);
         prop_assert_eq!(cpu.enter_scheduler(machine), Some((Request::Immediate, delay)));

@@ -8,7 +8,7 @@ use aya::{Btf, Ebpf};
 use tracer_common::Layout;
 
 use super::missed::{MissCounts, MissedRuns, recursion_misses};
-use super::plan::{Attachment, Point, TwoForms, WakeUp, classic_forms, plan, unbearable};
+use super::plan::{Attachment, Point, TwoForms, WakeUp, classic_forms, plan, raw, unbearable};
 use super::{Features, Mode, TaskScanner};
 use crate::kernel;
 use crate::kernel::features::KernelFeatures;
@@ -252,9 +252,9 @@ impl Hooks {
 
     /// Attaches to KVM, unless that is done. This waits for a vCPU to be seen, because the module
     /// may load late and cannot be unloaded while it is hooked.
-    pub fn attach_kvm(&mut self, ebpf: &mut Ebpf) -> bool {
+    pub fn attach_kvm(&mut self, ebpf: &mut Ebpf, entry_event: &str) -> bool {
         if !self.outcomes.contains_key(&Hook::Kvm) {
-            let kvm = Attachment::new(Hook::Kvm, "kspan_kvm_entry", Point::Raw("kvm_entry".into()));
+            let kvm = raw(Hook::Kvm, "kspan_kvm_entry", entry_event);
             match kvm.load(ebpf, None) {
                 Ok(()) => self.plan.push(kvm),
                 failure => self.note(Hook::Kvm, failure),

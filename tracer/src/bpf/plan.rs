@@ -8,9 +8,9 @@ use aya::{Btf, Ebpf};
 use aya_obj::btf::BtfKind;
 
 use super::{Hook, HookOff, explain_load, program};
+use crate::arch::{Vector, VectorEvents};
 use crate::kernel::features::KernelFeatures;
 use crate::kernel::hazards::IRQ_WORK_LOOP;
-use crate::kernel::names::{IRQ_WORK_VECTOR, X86_VECTORS};
 use crate::kernel::perf::PerfEvent;
 use crate::kernel::tracefs::Tracefs;
 use crate::kernel::waiting;
@@ -127,8 +127,9 @@ pub fn classic_forms(
 pub fn unbearable(kernel_features: &KernelFeatures) -> Vec<(Hook, HookOff)> {
     let mut families = Vec::new();
     if kernel_features.hazards.irq_work_loops {
-        // On arm64 an irq_work comes through the same events as every other interrupt.
-        let hook = if cfg!(target_arch = "x86_64") { Hook::IrqWork } else { Hook::Hardirq };
+        // Without a vector of its own, an irq_work comes through the events of other interrupts.
+        let has_vector = kernel_features.arch.vectors.iter().any(is_irq_work);
+        let hook = if has_vector { Hook::IrqWork } else { Hook::Hardirq };
         families.push((hook, HookOff::Unsafe(IRQ_WORK_LOOP)));
     }
     if !kernel_features.resched_events {
@@ -142,29 +143,58 @@ pub fn unbearable(kernel_features: &KernelFeatures) -> Vec<(Hook, HookOff)> {
     families
 }
 
+fn is_irq_work(vector: &Vector) -> bool {
+    vector.name == "irq_work"
+}
+
+fn btf(hook: Hook, program: &'static str, tracepoint: &'static str) -> Attachment {
+    Attachment::new(hook, program, Point::Btf(tracepoint))
+}
+
+pub fn raw(hook: Hook, program: &'static str, tracepoint: &str) -> Attachment {
+    Attachment::new(hook, program, Point::Raw(tracepoint.into()))
+}
+
+/// The hooks on a vector's exit and its entry. There are none if the kernel lacks the vector.
+fn vector_hooks(vector: &Vector, kernel: &Btf) -> Vec<Attachment> {
+    let entry_program = match vector.events {
+        VectorEvents::Numbered => "kspan_vector_entry",
+        VectorEvents::Unnumbered(program) => program,
+        VectorEvents::TimerCallbacks => {
+            return vec![
+                raw(Hook::Hardirq, "kspan_callback_exit", "hrtimer_expire_exit"),
+                btf(Hook::Hardirq, "kspan_callback_entry", "hrtimer_expire_entry"),
+            ];
+        }
+    };
+    let name = vector.name;
+    if kernel.id_by_type_name_kind(&format!("btf_trace_{name}_entry"), BtfKind::Typedef).is_err() {
+        return Vec::new();
+    }
+    let hook = if is_irq_work(vector) { Hook::IrqWork } else { Hook::Hardirq };
+    vec![
+        raw(hook, "kspan_irq_exit", &format!("{name}_exit")),
+        raw(hook, entry_program, &format!("{name}_entry")),
+    ]
+}
+
 /// Every hook that has only one form.
 pub fn plan(kernel_features: &KernelFeatures, kernel: &Btf) -> Vec<Attachment> {
-    let btf = |hook, program, name| Attachment::new(hook, program, Point::Btf(name));
-    let raw = |hook, program, name: &str| Attachment::new(hook, program, Point::Raw(name.into()));
     let mut plan = vec![
         btf(Hook::Sched, "kspan_switch", "sched_switch"),
         btf(Hook::Sched, "kspan_wakeup", "sched_wakeup").at(WakeUp::Ordinary),
         btf(Hook::Sched, "kspan_wakeup_new", "sched_wakeup_new").at(WakeUp::First),
         raw(Hook::Hardirq, "kspan_irq_exit", "irq_handler_exit"),
         btf(Hook::Hardirq, "kspan_irq_entry", "irq_handler_entry"),
-        btf(Hook::Hrtimer, "kspan_hrtimer", "hrtimer_expire_entry"),
         btf(Hook::Softirq, "kspan_softirq_exit", "softirq_exit"),
         btf(Hook::Softirq, "kspan_softirq_entry", "softirq_entry"),
         raw(Hook::Signal, "kspan_signal", "signal_deliver"),
         raw(Hook::WorkQueued, "kspan_work_queue", "workqueue_queue_work"),
     ];
-    for (number, vector) in X86_VECTORS {
-        let entry_type = format!("btf_trace_{vector}_entry");
-        if kernel.id_by_type_name_kind(&entry_type, BtfKind::Typedef).is_ok() {
-            let hook = if number == IRQ_WORK_VECTOR { Hook::IrqWork } else { Hook::Hardirq };
-            plan.push(raw(hook, "kspan_irq_exit", &format!("{vector}_exit")));
-            plan.push(raw(hook, "kspan_vector_entry", &format!("{vector}_entry")));
-        }
+    let vectors = kernel_features.arch.vectors;
+    plan.extend(vectors.iter().flat_map(|vector| vector_hooks(vector, kernel)));
+    if !vectors.iter().any(|vector| vector.events == VectorEvents::TimerCallbacks) {
+        plan.push(btf(Hook::Hrtimer, "kspan_hrtimer", "hrtimer_expire_entry"));
     }
     if kernel_features.layout.recording != 0 {
         plan.push(btf(Hook::Sched, "kspan_migrate", "sched_migrate_task"));

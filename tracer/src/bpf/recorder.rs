@@ -93,9 +93,7 @@ impl Recorder {
         );
         let symbols = SymbolTable::read();
         if let Ok(symbols) = &symbols {
-            shared.set_fault_entries(
-                &symbols.fault_entries(kernel_features.layout.entry_below_regs != 0),
-            );
+            shared.set_fault_entries(&symbols.extents(kernel_features.fault_functions()));
         }
         let hidden_symbols = symbols.err().map(|hidden| hidden.to_string());
         let sites = SiteRing(take_map(&mut ebpf, "SITES")?);

@@ -96,7 +96,6 @@ impl Shared {
         settings
             .word(offset_of!(Settings, ring_crowded_bytes))
             .store(u64::from(ring_bytes) / 4 * 3, Relaxed);
-        settings.word(offset_of!(Settings, urgent_bit)).store(u64::MAX, Relaxed);
         let sleepers = Mapping::new(ebpf, "SLEEPERS", Sleeper::PLACES as usize * WORD_BYTES)?;
         let shared =
             Self { cpus, settings, sleepers, slots, highest: Mutex::new([0; STATS_WORDS]) };

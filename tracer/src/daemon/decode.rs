@@ -15,7 +15,7 @@ use crate::incident::{DYING_OF_SIGNAL, Frame, Owner, Task, bare_function};
 use crate::kernel::names;
 use crate::kernel::pods::PodNames;
 use crate::symbols::kernel::KernelSymbols;
-use crate::symbols::own_frames;
+use crate::symbols::{is_filler, own_frames};
 use crate::text::instance;
 
 /// Whichever thread of a process is last to go frees its memory. That is one path, so it is the
@@ -163,7 +163,10 @@ pub fn record(record: &Record, symbols: &mut KernelSymbols, status: &Status) -> 
             .user_stack
             .get(..record.user_depth.into())
             .unwrap_or_default()
-            .to_vec(),
+            .iter()
+            .copied()
+            .filter(|&word| !is_filler(word))
+            .collect(),
         // A 32-bit call has its arguments in other registers.
         clues: Clues { inode: if record.compat { 0 } else { record.clues.inode }, ..record.clues },
     }

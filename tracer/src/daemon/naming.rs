@@ -26,7 +26,7 @@ const BPF_READ_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_HOLD_FOR_LIST: Duration = Duration::from_secs(1);
 const MAX_HOLD_FOR_SYMBOLS: Duration = Duration::from_secs(10);
 const MAX_HELD_RECORDS: usize = 2048;
-/// A handler up to this number is one of x86's vectors, and no address.
+/// A handler up to this number is a vector, and no address.
 const LAST_VECTOR: u64 = 0xff;
 
 pub enum Request {

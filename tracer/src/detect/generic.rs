@@ -3,26 +3,26 @@
 //! Naming one would blame nothing in particular. Their share of the samples also varies from run to
 //! run, so one path would have several names. They still show in `hot`.
 
+use crate::arch;
 use crate::incident::{UNRESOLVED, bare_function};
 
-/// Names without their leading underscores. One that ends in `*` is a prefix.
+/// Names without their leading underscores. One that ends in `*` is a prefix. Each
+/// architecture has more of its own.
 #[rustfmt::skip]
 const GENERIC: &[&str] = &[
     // Copying and clearing.
-    "memset*", "memcpy*", "memmove*", "memcmp*", "pi_mem*", "pi_clear_page*", "pi_copy_page*",
-    "rep_movs*", "rep_stos*", "copy_user*", "copy_to_user*", "copy_from_user*", "copy_to_iter*",
-    "copy_from_iter*", "arch_copy_*", "arch_clear_user*", "copy_page*", "clear_page*", "clear_user*",
+    "memset*", "memcpy*", "memmove*", "memcmp*", "copy_user*", "copy_to_user*", "copy_from_user*",
+    "copy_to_iter*", "copy_from_iter*", "copy_page*", "clear_page*", "clear_user*",
     // Strings, lists and trees.
-    "strcmp", "strncmp", "strlen", "strnlen", "strchr", "pi_str*", "nla_strcmp", "sscanf", "vsscanf",
+    "strcmp", "strncmp", "strlen", "strnlen", "strchr", "nla_strcmp", "sscanf", "vsscanf",
     "simple_strto*", "parse_integer*", "skip_spaces", "list_add*", "list_del*", "list_lru_*",
     "xas_*", "rb_next", "rb_erase*", "rb_insert*", "find_next_*", "find_first_*",
     // Locking and waiting.
     "raw_spin_*", "raw_read_*", "raw_write_*", "rt_spin_*", "osq_*", "mutex_*", "rwsem_*",
-    "pv_native_safe_halt", "pv_wait*", "kvm_wait", "rtlock_*", "rt_mutex_*", "rtmutex_*",
+    "rtlock_*", "rt_mutex_*", "rtmutex_*",
     "rcu_read_lock", "rcu_read_unlock", "delay*", "udelay*", "const_udelay*",
-    // Clocks, the scheduler and thunks.
-    "read_tsc*", "ktime_get*", "sched_clock*", "preempt_*", "cond_resched*", "schedule",
-    "finish_task_switch*", "srso_*", "x86_return_thunk*", "x86_indirect_*", "its_return_thunk*",
+    // Clocks and the scheduler.
+    "ktime_get*", "sched_clock*", "preempt_*", "cond_resched*", "schedule", "finish_task_switch*",
     // The cipher that makes random bytes.
     "chacha*",
     // Unmapping and freeing a page or an object.
@@ -37,9 +37,10 @@ const GENERIC: &[&str] = &[
 
 pub fn is_generic(frame: &str) -> bool {
     let name = bare_function(frame).trim_start_matches('_');
-    let is_listed = GENERIC.iter().any(|generic| match generic.strip_suffix('*') {
+    let mut listed = GENERIC.iter().copied().chain(arch::frames(|frames| frames.generic));
+    let is_listed = listed.any(|generic| match generic.strip_suffix('*') {
         Some(prefix) => name.starts_with(prefix),
-        None => name == *generic,
+        None => name == generic,
     });
     is_listed || frame == UNRESOLVED || name.ends_with("lock_slowpath")
 }

@@ -1,5 +1,6 @@
 //! Telling from its stack that a running task only waits.
 
+use crate::arch;
 use crate::incident::{Frame, WaitReason, bare_function};
 
 /// A lock's slow path calls a few small functions as it spins, such as those that halt a virtual CPU.
@@ -7,8 +8,6 @@ const MAX_DEPTH: usize = 5;
 
 /// The slow paths of locks, by the beginnings of their names without leading underscores.
 const SLOW_PATHS: &[(&str, WaitReason)] = &[
-    ("native_queued_spin_lock_slowpath", WaitReason::Spinlock),
-    ("pv_queued_spin_lock_slowpath", WaitReason::Spinlock),
     ("queued_spin_lock_slowpath", WaitReason::Spinlock),
     ("queued_read_lock_slowpath", WaitReason::Spinlock),
     ("queued_write_lock_slowpath", WaitReason::Spinlock),
@@ -53,7 +52,10 @@ pub fn spin_reason(stack: &[Frame]) -> Option<WaitReason> {
     }
     stack.iter().take(MAX_DEPTH).find_map(|frame| {
         let function = bare_function(&frame.function).trim_start_matches('_');
-        SLOW_PATHS.iter().find(|(name, _)| function.starts_with(name)).map(|(_, reason)| *reason)
+        let spinlocks = arch::frames(|frames| frames.spinlock_slow_paths);
+        let spinlocks = spinlocks.map(|name| (name, WaitReason::Spinlock));
+        let mut slow_paths = spinlocks.chain(SLOW_PATHS.iter().copied());
+        slow_paths.find(|(name, _)| function.starts_with(name)).map(|(_, reason)| reason)
     })
 }
 
@@ -69,6 +71,7 @@ mod tests {
                 "pv_native_safe_halt kvm_wait __pv_queued_spin_lock_slowpath _raw_spin_lock dput",
                 Some(WaitReason::Spinlock),
             ),
+            ("smp_yield_cpu arch_spin_lock_wait dput", Some(WaitReason::Spinlock)),
             ("osq_lock __mutex_lock.constprop.0 pipe_write", Some(WaitReason::Mutex)),
             ("osq_lock rwsem_down_write_slowpath down_write", Some(WaitReason::Rwsem)),
             ("smp_call_function_many_cond on_each_cpu_cond_mask", Some(WaitReason::Ipi)),

@@ -1,17 +1,12 @@
 //! The callers of an incident's culprit, among which is the loop if the culprit runs once a page.
 
+use crate::arch;
 use crate::incident::{Incident, Stack, bare_function};
 
 /// Functions that serve every span of a kind, or that never return. A trace of one would record
 /// the whole machine, or would never end, so neither it nor any caller of it is a candidate.
-const DISPATCHERS: [&str; 20] = [
-    // Syscalls, and the way back to user mode.
-    "x64_sys_call",
-    "ia32_sys_call",
-    "do_syscall_64",
-    "do_int80_emulation",
-    "invoke_syscall",
-    "el0_svc_common",
+const DISPATCHERS: [&str; 14] = [
+    // The way back to user mode.
     "exit_to_user_mode_loop",
     "do_notify_resume",
     "do_exit",
@@ -50,7 +45,9 @@ pub fn callers<'a>(incident: &'a Incident, function: &str) -> Vec<&'a str> {
     let mut path: Vec<&str> = Vec::new();
     for frame in frames {
         let name = bare_function(frame);
-        if DISPATCHERS.contains(&name) {
+        let picks_syscall =
+            arch::frames(|frames| frames.syscall_dispatchers).any(|each| each == name);
+        if picks_syscall || DISPATCHERS.contains(&name) {
             break;
         }
         if THREAD_STARTS.contains(&name) {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub const PATH: &str = "/sys/kernel/btf/vmlinux";
 
+const INTEGER: u32 = 1;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
@@ -34,7 +35,7 @@ struct Type {
     kind: u32,
     members: usize,
     has_bitfields: bool,
-    /// The type that this one refers to.
+    /// The type that this one refers to, or for an integer its size in bytes.
     target: u32,
     members_at: usize,
 }
@@ -193,6 +194,19 @@ impl Structs<'_> {
         self.field(path).and_then(|(_, found)| self.btf.name(found.name_at))
     }
 
+    /// The size in bytes of a field that is an integer.
+    pub fn size(&self, path: &str) -> Option<u32> {
+        let (_, mut found) = self.field(path)?;
+        for _ in 0..DEEPEST {
+            match found.kind {
+                INTEGER => return Some(found.target),
+                TYPEDEF | VOLATILE | CONST => found = self.btf.by_id(found.target)?,
+                _ => break,
+            }
+        }
+        None
+    }
+
     fn field(&self, path: &str) -> Option<(u32, Type)> {
         let (name, fields) = path.split_once('.')?;
         self.by_name.iter().filter(|(found, _)| *found == name).find_map(|&(_, mut within)| {
@@ -241,6 +255,7 @@ mod tests {
         assert_eq!(structs.offset("outer.a"), Some(0));
         assert_eq!(structs.offset("outer.b"), Some(4));
         assert_eq!(structs.offset("outer.c"), None);
+        assert_eq!(structs.size("outer.b"), Some(4));
         assert_eq!(structs.type_name("outer.b"), Some("int"));
     }
 

@@ -6,13 +6,17 @@ use tracer_common::Layout;
 use super::btf::{self, Btf, Structs};
 use super::hazards::Hazards;
 use super::locks::{self, LockEvidence};
-use super::{Unsupported, cgroups};
+use super::{Unsupported, cgroups, entry};
+use crate::arch::{self, Arch};
 
 const PF_IO_WORKER: u32 = 0x10;
 const PF_USER_WORKER: u32 = 0x4000;
 const PF_KTHREAD: u32 = 0x20_0000;
+const KVM_IOCTLS: u32 = 0xae;
+const KVM_RUN: u32 = 0x80;
 
 pub struct KernelFeatures {
+    pub arch: &'static Arch,
     pub layout: Layout,
     /// Whether a task can be preempted inside a BTF syscall hook, which drops other tasks' events.
     pub preemptible_syscall_hooks: bool,
@@ -56,12 +60,28 @@ impl KernelFeatures {
     /// Whether a sample can tell that a softirq is running, and whether it is still the same one.
     pub fn can_sample_softirqs(&self) -> bool {
         let layout = &self.layout;
-        let nesting =
-            [layout.task_softirq_count, layout.task_preempt_count, layout.cpu_preempt_count];
-        layout.can_read_memory != 0 && layout.cpu_softirq_counts != 0 && nesting != [0; 3]
+        let nesting = [
+            layout.task_softirq_count,
+            layout.task_preempt_count,
+            layout.cpu_preempt_count,
+            layout.fixed_preempt_count,
+        ];
+        layout.can_read_memory != 0 && layout.cpu_softirq_counts != 0 && nesting != [0; 4]
+    }
+
+    /// The functions whose addresses the programs need to know a page fault.
+    pub fn fault_functions(&self) -> &'static [&'static str] {
+        entry::fault_functions(&self.layout, self.arch)
     }
 
     fn of(btf: &Btf) -> Result<Self> {
+        let arch = arch::native().with_context(|| {
+            format!(
+                "kspan does not know the registers of {}; it runs on {}",
+                std::env::consts::ARCH,
+                arch::ALL.map(|arch| arch.name).join(", "),
+            )
+        })?;
         let has_function = |name| btf.functions().any(|found| found == name);
         if !has_function("bpf_task_pt_regs") {
             bail!(
@@ -78,14 +98,7 @@ impl KernelFeatures {
                 super::release()
             );
         }
-        let need = |path| {
-            structs.offset(path).with_context(|| {
-                format!(
-                    "kernel {} has no field {path}; look for a newer kspan that knows this kernel",
-                    super::release()
-                )
-            })
-        };
+        let need = |path| require(&structs, path);
         let any = |paths: &[&str]| paths.iter().find_map(|path| structs.offset(path));
         let mut layout = Layout {
             task_flags: need("task_struct.flags")?,
@@ -107,47 +120,18 @@ impl KernelFeatures {
                 | PF_IO_WORKER
                 | any(&["kernel_clone_args.user_worker"]).map_or(0, |_| PF_USER_WORKER),
             ioctl_number: libc::SYS_ioctl as u32,
+            kvm_run_request: libc::_IO(KVM_IOCTLS, KVM_RUN) as u32,
             yield_number: libc::SYS_sched_yield as u32,
             work_func: need("work_struct.func")?,
             irqaction_handler: need("irqaction.handler")?,
             hrtimer_function: need("hrtimer.function")?,
+            hrtimer_is_soft: need("hrtimer.is_soft")?,
             task_softirq_count: any(&["task_struct.softirq_disable_cnt"]).unwrap_or(0),
             switch_has_state: u32::from(btf.tracepoint_arguments("sched_switch") >= Some(4)),
             can_read_memory: 1,
             ..Layout::default()
         };
-        if cfg!(target_arch = "x86_64") {
-            const TS_COMPAT: u32 = 0x2;
-            layout.task_compat = need("task_struct.thread_info.status")?;
-            layout.compat_mask = TS_COMPAT;
-            layout.regs_syscall = need("pt_regs.orig_ax")?;
-            layout.regs_first_argument = need("pt_regs.di")?;
-            layout.regs_second_argument = need("pt_regs.si")?;
-            layout.regs_result = need("pt_regs.ax")?;
-            layout.regs_ip = need("pt_regs.ip")?;
-            layout.regs_general = 15;
-            layout.syscall_number_is_long = 1;
-            layout.entry_below_regs = u32::from(!uses_fred());
-        } else if cfg!(target_arch = "aarch64") {
-            const TIF_32BIT: u32 = 1 << 22;
-            let low_half = if cfg!(target_endian = "big") { 4 } else { 0 };
-            layout.task_compat = need("task_struct.thread_info.flags")? + low_half;
-            layout.compat_mask = TIF_32BIT;
-            layout.regs_syscall = need("pt_regs.syscallno")?;
-            layout.regs_result = need("pt_regs.regs")?;
-            layout.regs_second_argument = layout.regs_result + 8;
-            layout.regs_original_result = need("pt_regs.orig_x0")?;
-            layout.regs_first_argument = layout.regs_original_result;
-            layout.regs_ip = need("pt_regs.pc")?;
-            layout.regs_general = 31;
-            layout.result_replaces_argument = 1;
-            layout.task_preempt_count = need("task_struct.thread_info.preempt.count")?;
-        } else {
-            bail!(
-                "kspan does not know the registers of {}; it runs on x86_64 and arm64",
-                std::env::consts::ARCH
-            );
-        }
+        entry::find(&mut layout, &structs, arch)?;
         if let (Some(task), Some(cfs_rq), Some(rq)) =
             (any(&["task_struct.se.cfs_rq"]), any(&["cfs_rq.rq"]), any(&["rq.nr_running"]))
         {
@@ -175,7 +159,7 @@ impl KernelFeatures {
         // A kernel that lacks one of these only gives fewer reasons.
         find_open_files(&mut layout, &structs);
         find_mount_count(&mut layout, &structs);
-        let lock_evidence = locks::find(&mut layout, &structs, has_function("rwsem_owner"));
+        let lock_evidence = locks::find(&mut layout, &structs, arch, has_function("rwsem_owner"));
         let v1_controller = cgroups::v1_controller().and_then(|name| {
             Some((name, btf.enum_value("cgroup_subsys_id", &format!("{name}_cgrp_id"))?))
         });
@@ -209,6 +193,7 @@ impl KernelFeatures {
             }
         }
         Ok(Self {
+            arch,
             layout,
             preemptible_syscall_hooks: has_function("trace_call_bpf_faultable"),
             plain_event_header: any(&["trace_event_raw_sys_enter.id"]) == Some(8),
@@ -219,6 +204,16 @@ impl KernelFeatures {
             cgroup_controller: v1_controller.map(|(name, _)| name),
         })
     }
+}
+
+/// The offset of a field that kspan cannot do without.
+pub(super) fn require(structs: &Structs, path: &str) -> Result<u32> {
+    structs.offset(path).with_context(|| {
+        format!(
+            "kernel {} has no field {path}; look for a newer kspan that knows this kernel",
+            super::release()
+        )
+    })
 }
 
 /// Finds what lets kspan do without hooks on syscalls, softirqs and wake-ups.
@@ -270,15 +265,4 @@ fn find_mount_count(layout: &mut Layout, structs: &Structs) -> Option<()> {
     layout.namespace_mounts = count.or(structs.offset("mnt_namespace.mounts"))?;
     layout.task_namespaces = structs.offset("task_struct.nsproxy")?;
     Some(())
-}
-
-/// Under FRED, every event enters through one stub, so the return address says nothing.
-fn uses_fred() -> bool {
-    use std::io::BufRead;
-    let Ok(file) = std::fs::File::open("/proc/cpuinfo") else { return true };
-    let flags = std::io::BufReader::new(file)
-        .lines()
-        .map_while(Result::ok)
-        .find(|line| line.starts_with("flags"));
-    flags.is_none_or(|line| line.split_whitespace().any(|flag| flag == "fred"))
 }

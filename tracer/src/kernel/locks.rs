@@ -3,6 +3,7 @@
 use tracer_common::Layout;
 
 use super::btf::Structs;
+use crate::arch::Arch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LockEvidence {
@@ -16,9 +17,18 @@ pub enum LockEvidence {
 
 /// Fills in what a scan of tasks reads, and says which locks it can find. `None` means that tasks
 /// cannot be scanned at all. `marks_rwsems` says whether waits for rwsems set a blocker.
-pub fn find(layout: &mut Layout, structs: &Structs, marks_rwsems: bool) -> Option<LockEvidence> {
+pub fn find(
+    layout: &mut Layout,
+    structs: &Structs,
+    arch: &Arch,
+    marks_rwsems: bool,
+) -> Option<LockEvidence> {
     let any = |paths: &[&str]| paths.iter().find_map(|path| structs.offset(path));
+    // It is an int in some kernels and a byte in others, and the programs read its lowest byte.
     layout.task_on_cpu = any(&["task_struct.on_cpu"])?;
+    if cfg!(target_endian = "big") {
+        layout.task_on_cpu += structs.size("task_struct.on_cpu")? - 1;
+    }
     layout.task_cpu = any(&["task_struct.thread_info.cpu", "task_struct.cpu"])?;
     layout.task_nvcsw = any(&["task_struct.nvcsw"])?;
     layout.task_sum_exec_runtime = any(&["task_struct.se.sum_exec_runtime"])?;
@@ -38,7 +48,7 @@ pub fn find(layout: &mut Layout, structs: &Structs, marks_rwsems: bool) -> Optio
     layout.rwsem_owner = rwsem_owner;
     let blocker = any(&["task_struct.blocker", "task_struct.blocker_mutex"]);
     let finds_all_queues =
-        find_wait_queue(layout, structs).is_some() && layout.rwsem_first_waiter == 0;
+        find_wait_queue(layout, structs, arch).is_some() && layout.rwsem_first_waiter == 0;
     if !(marks_rwsems && blocker.is_some()) && finds_all_queues {
         return Some(LockEvidence::WaitQueue);
     }
@@ -57,7 +67,7 @@ fn find_rt_mutex(layout: &mut Layout, structs: &Structs) -> Option<LockEvidence>
     Some(LockEvidence::RtMutex)
 }
 
-fn find_wait_queue(layout: &mut Layout, structs: &Structs) -> Option<()> {
+fn find_wait_queue(layout: &mut Layout, structs: &Structs, arch: &Arch) -> Option<()> {
     let expected = [
         ("mutex_waiter.list", 0),
         ("mutex_waiter.task", 16),
@@ -75,8 +85,8 @@ fn find_wait_queue(layout: &mut Layout, structs: &Structs) -> Option<()> {
         layout.rwsem_wait_list = structs.offset("rw_semaphore.wait_list")?;
     }
     layout.task_stack = structs.offset("task_struct.stack")?;
+    layout.lock_search_words = arch.lock_search_words;
     // This comes last, because it turns the search on.
-    let on_x86 = structs.offset("task_struct.thread.sp");
-    layout.task_saved_sp = on_x86.or(structs.offset("task_struct.thread.cpu_context.sp"))?;
+    layout.task_saved_sp = structs.offset(arch.saved_stack_pointer)?;
     Some(())
 }

@@ -2,33 +2,23 @@
 
 use tracer_common::{CgroupPath, Comm};
 
+use crate::arch;
 use crate::text::untrusted;
 
+fn known_syscall(number: usize, compat: bool) -> Option<&'static str> {
+    // A name that is also a keyword of Rust comes escaped.
+    arch::syscall_name(number, compat).map(|name| name.trim_start_matches("r#"))
+}
+
 pub fn syscall(number: u64, compat: bool) -> String {
-    const X32_BIT: u64 = 0x4000_0000;
-    let id = (number & !X32_BIT) as usize;
-    let name = match compat {
-        false => syscalls::Sysno::new(id).map(|call| call.name()),
-        true if cfg!(target_arch = "x86_64") => {
-            syscalls::x86::Sysno::new(id).map(|call| call.name())
-        }
-        true => syscalls::arm::Sysno::new(id).map(|call| call.name()),
-    };
-    name.map_or_else(
-        || format!("syscall_{number}"),
-        |name| name.trim_start_matches("r#").to_owned(),
-    )
+    known_syscall(number as usize, compat).map_or_else(|| format!("syscall_{number}"), String::from)
 }
 
 /// The names of all the syscalls that kspan knows on this architecture, 32-bit ones included.
 pub fn all_syscalls() -> Vec<&'static str> {
-    let mut names: Vec<_> = syscalls::Sysno::iter().map(|call| call.name()).collect();
-    if cfg!(target_arch = "x86_64") {
-        names.extend(syscalls::x86::Sysno::iter().map(|call| call.name()));
-    } else {
-        names.extend(syscalls::arm::Sysno::iter().map(|call| call.name()));
-    }
-    names.into_iter().map(|name| name.trim_start_matches("r#")).collect()
+    const MAX_NUMBER: usize = 1023;
+    let table = |compat| (0..=MAX_NUMBER).filter_map(move |number| known_syscall(number, compat));
+    table(false).chain(table(true)).collect()
 }
 
 pub fn softirq(vector: u64) -> &'static str {
@@ -57,26 +47,10 @@ pub fn softirq_of_handler(function: &str) -> Option<u64> {
     })
 }
 
-pub const IRQ_WORK_VECTOR: u64 = 0xf6;
-
-/// x86's system vectors, under the names of their tracepoints.
-pub const X86_VECTORS: [(u64, &str); 11] = [
-    (0xec, "local_timer"),
-    (0xf4, "deferred_error_apic"),
-    (IRQ_WORK_VECTOR, "irq_work"),
-    (0xf7, "x86_platform_ipi"),
-    (0xf9, "threshold_apic"),
-    (0xfa, "thermal_apic"),
-    (0xfb, "call_function_single"),
-    (0xfc, "call_function"),
-    (0xfd, "reschedule"),
-    (0xfe, "error_apic"),
-    (0xff, "spurious_apic"),
-];
-
 pub fn vector(number: u64) -> String {
-    let known = X86_VECTORS.iter().find(|(vector, _)| *vector == number);
-    known.map_or_else(|| format!("vector_{number}"), |(_, name)| (*name).to_owned())
+    let mut vectors = arch::native().into_iter().flat_map(|arch| arch.vectors);
+    let known = vectors.find(|vector| vector.number == number);
+    known.map_or_else(|| format!("vector_{number}"), |vector| vector.name.to_owned())
 }
 
 pub fn comm(words: Comm) -> String {

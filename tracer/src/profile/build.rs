@@ -152,8 +152,7 @@ fn name(comm: Comm) -> Text {
 /// A stack from the tracepoint's caller down.
 fn frames(stack: &[u64], symbols: &mut KernelSymbols) -> Vec<Text> {
     const DISPATCH: [&str; 3] = ["bpf_trace_run", "__bpf_trace_", "__traceiter_"];
-    let depth = stack.iter().position(|&address| address == 0).unwrap_or(stack.len());
-    let frames = symbols.stack(&stack[..depth]);
+    let frames = symbols.stack(stack);
     // The program itself is unloaded by now, and has no name.
     let dispatch = frames
         .iter()

@@ -1,42 +1,26 @@
 //! Tells from a kernel stack whether an interrupt was running, or the task itself.
 
 use super::Text;
+use crate::arch;
 use crate::incident::bare_function;
 
-/// The starts of the names of the functions that run the handlers of interrupts. Each way in has
-/// several, because a compiler may inline any one of them.
-const DISPATCHERS: [&str; 19] = [
+/// The starts of the names of the functions that run the handlers of interrupts on any architecture.
+const DISPATCHERS: [&str; 6] = [
     // Softirqs.
     "handle_softirqs",
     "__do_softirq",
-    // Devices, timers and calls from other CPUs, on any architecture.
+    // Devices, timers and calls from other CPUs.
     "__handle_irq_event_percpu",
     "handle_irq_event",
     "handle_percpu_devid_irq",
     "hrtimer_interrupt",
-    // x86.
-    "__sysvec_",
-    "sysvec_",
-    "asm_sysvec_",
-    "fred_sysvec_",
-    "__common_interrupt",
-    "common_interrupt",
-    "asm_common_interrupt",
-    // arm64.
-    "gic_handle_irq",
-    "do_interrupt_handler",
-    "el1_interrupt",
-    "el1h_64_irq",
-    "el0_interrupt",
-    "el0t_64_irq",
 ];
 
 /// On its way back from an interrupt, a task handles its signals, runs its task work and may be
 /// preempted. That is the task's own doing, though the interrupt's entry is still on the stack.
-const RETURN_PATHS: [&str; 8] = [
+const RETURN_PATHS: [&str; 7] = [
     "irqentry_exit",
     "exit_to_user_mode",
-    "arm64_exit_to_user_mode",
     "do_notify_resume",
     "task_work_run",
     "get_signal",
@@ -44,16 +28,24 @@ const RETURN_PATHS: [&str; 8] = [
     "__schedule",
 ];
 
-fn is_one_of(prefixes: &[&str], frame: &Text) -> bool {
-    prefixes.iter().any(|prefix| bare_function(&frame.0).starts_with(prefix))
+fn is_dispatcher(frame: &Text) -> bool {
+    let mut starts = (DISPATCHERS.into_iter())
+        .chain(arch::frames(|frames| frames.interrupt_entries))
+        .chain(arch::frames(|frames| frames.interrupt_dispatchers));
+    starts.any(|start| bare_function(&frame.0).starts_with(start))
+}
+
+fn is_return_path(frame: &Text) -> bool {
+    let mut starts = RETURN_PATHS.into_iter().chain(arch::frames(|frames| frames.return_paths));
+    starts.any(|start| bare_function(&frame.0).starts_with(start))
 }
 
 /// The frames of the innermost interrupt, without those of whatever it interrupted. It is `None`
 /// if the stack, which is leaf first, is a task's own.
 pub fn own_frames(frames: &[Text]) -> Option<&[Text]> {
-    let dispatcher = frames.iter().position(|frame| is_one_of(&DISPATCHERS, frame))?;
+    let dispatcher = frames.iter().position(is_dispatcher)?;
     let inside = &frames[..=dispatcher];
-    let is_returning = inside.iter().any(|frame| is_one_of(&RETURN_PATHS, frame));
+    let is_returning = inside.iter().any(is_return_path);
     (!is_returning).then_some(inside)
 }
 

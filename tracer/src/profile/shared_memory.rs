@@ -13,6 +13,7 @@ pub fn measure(pid: u32, mappings: &[Mapping]) -> SharedMemory {
     let mut memory = SharedMemory::default();
     for mapping in mappings.iter().filter(|mapping| mapping.shared) {
         let bytes = mapping.range.end - mapping.range.start;
+        #[allow(clippy::unnecessary_cast, reason = "the type is a long everywhere but on s390")]
         match rustix::fs::statfs(mapping.link(pid)).map(|found| found.f_type as u32) {
             Ok(TMPFS) => memory.small_bytes += bytes,
             Ok(HUGETLBFS) => memory.huge_bytes += bytes,

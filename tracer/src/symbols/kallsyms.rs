@@ -6,6 +6,8 @@ use std::ops::Range;
 
 use tracer_common::AddressRange;
 
+use super::is_filler;
+
 const KALLSYMS: &str = "/proc/kallsyms";
 /// Code that is loaded later has gaps between its pieces, and the table gives no sizes. An address
 /// this far past a symbol is taken to lie in something else.
@@ -89,7 +91,7 @@ impl SymbolTable {
 
     /// Whether an address lies in a module or a BPF program, whose code can come and go.
     pub fn is_loaded_code(&self, address: u64) -> bool {
-        !self.functions.is_empty() && !self.text.contains(&address)
+        !self.functions.is_empty() && !self.text.contains(&address) && !is_filler(address)
     }
 
     /// The function that holds an address, and how many bytes into it that is.
@@ -101,17 +103,8 @@ impl SymbolTable {
         (self.text.contains(&address) || is_near).then_some((name, (address - start) as u32))
     }
 
-    /// The functions through which user page faults enter.
-    pub fn fault_entries(&self, entry_below_regs: bool) -> Vec<AddressRange> {
-        self.extents(match (cfg!(target_arch = "x86_64"), entry_below_regs) {
-            (true, true) => &["asm_exc_page_fault"],
-            (true, false) => &["asm_exc_page_fault", "exc_page_fault"],
-            (false, _) => &["el0_da", "el0_ia"],
-        })
-    }
-
-    /// A function ends where the next one starts.
-    fn extents(&self, names: &[&str]) -> Vec<AddressRange> {
+    /// The addresses of the functions `names`. A function ends where the next one starts.
+    pub fn extents(&self, names: &[&str]) -> Vec<AddressRange> {
         let pairs = self.functions.array_windows();
         // The padding before a function has its name too.
         let named = pairs.filter(|[(_, place), (_, next)]| {

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::kallsyms::SymbolTable;
-use super::{UNRESOLVED, call_site, own_frames};
+use super::{UNRESOLVED, call_site, is_filler, own_frames};
+use crate::arch;
 use crate::incident::Frame;
 use crate::text::untrusted;
 
@@ -27,11 +28,17 @@ impl KernelSymbols {
 
     /// A sampled stack, leaf first, without the frames of kspan's own hooks.
     pub fn stack(&mut self, addresses: &[u64]) -> Vec<Frame> {
-        let frames = addresses.iter().enumerate().map(|(depth, &address)| {
-            let frame = self.frame(call_site(depth, address));
-            Frame { offset: frame.offset + u32::from(depth > 0), ..frame }
-        });
-        own_frames::without_hooks(&frames.collect::<Vec<_>>())
+        let mut frames: Vec<Frame> = Vec::with_capacity(addresses.len());
+        for &address in addresses.iter().filter(|&&word| !is_filler(word)) {
+            // Code that was interrupted made no call, and may be at its function's first byte.
+            let is_return = frames.last().is_some_and(|above| !own_frames::enters_interrupt(above));
+            let frame = self.frame(call_site(is_return.into(), address));
+            frames.push(Frame { offset: frame.offset + u32::from(is_return), ..frame });
+        }
+        if arch::native().is_some_and(|arch| arch.has_stale_link_frame) {
+            frames = own_frames::without_stale_links(&frames);
+        }
+        own_frames::without_hooks(&frames)
     }
 
     /// The stack of a task that has left its CPU, without the interrupt that preempted it.
@@ -50,5 +57,30 @@ impl KernelSymbols {
             Frame { function: untrusted::text(name.as_bytes()).into(), offset }
         };
         self.cache.entry(address).or_insert_with(look_up).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn functions(addresses: &[u64]) -> Vec<String> {
+        let listing =
+            "1000 T _stext\n1010 T before\n1020 T work\n1030 T ext_int_handler\n1040 T _etext\n";
+        let table = SymbolTable::parse(listing.as_bytes()).unwrap();
+        let stack = KernelSymbols::new(table.into()).stack(addresses);
+        stack.iter().map(|frame| frame.function.to_string()).collect()
+    }
+
+    #[test]
+    fn a_functions_first_byte_is_its_own_only_where_it_was_interrupted() {
+        assert_eq!(functions(&[0x1034, 0x1020]), ["ext_int_handler", "work"]);
+        assert_eq!(functions(&[0x1024, 0x1020]), ["work", "before"]);
+    }
+
+    #[test]
+    fn the_fillers_in_a_stack_of_power_are_no_frames() {
+        let perf_context_kernel = -128i64 as u64;
+        assert_eq!(functions(&[0x1024, 0, perf_context_kernel, 0x1014]), ["work", "before"]);
     }
 }

@@ -1,5 +1,6 @@
 //! The frames that are on a kernel stack only because kspan is watching.
 
+use crate::arch;
 use crate::incident::Frame;
 
 /// What lies between a hooked function and the hook's program.
@@ -16,10 +17,25 @@ const DISPATCH: [&str; 9] = [
 ];
 
 /// Whether this is the outermost frame of an interrupt of kernel code.
-fn enters_interrupt(frame: &Frame) -> bool {
-    let name = &*frame.function;
-    name.starts_with("asm_sysvec_")
-        || matches!(name, "asm_common_interrupt" | "asm_fred_entrypoint_kernel" | "el1h_64_irq")
+pub fn enters_interrupt(frame: &Frame) -> bool {
+    let begins_with = |start| frame.function.starts_with(start);
+    // A dispatcher's name can begin with that of its entry.
+    arch::frames(|frames| frames.interrupt_entries).any(begins_with) && !dispatches_interrupt(frame)
+}
+
+fn dispatches_interrupt(frame: &Frame) -> bool {
+    arch::frames(|frames| frames.interrupt_dispatchers)
+        .any(|start| frame.function.starts_with(start))
+}
+
+/// Where a walk takes the caller of interrupted code from the link register, it cannot tell whether
+/// that is still the caller. After any call, the register points into the interrupted function.
+pub fn without_stale_links(frames: &[Frame]) -> Vec<Frame> {
+    let levels = frames.split_inclusive(enters_interrupt).flat_map(|level| {
+        let is_stale = matches!(level, [leaf, link, ..] if leaf.function == link.function);
+        level.iter().take(1).chain(level.iter().skip(if is_stale { 2 } else { 1 }))
+    });
+    levels.cloned().collect()
 }
 
 /// A sample can land in one of kspan's hooks, or in a softirq on top of one. What matters is the
@@ -46,9 +62,10 @@ pub fn drop_preemption(frames: &mut Vec<Frame>) {
     /// The scheduler's own frames are left out of a task's stack, so few lie above the interrupt's.
     const MAX_DEPTH: usize = 6;
     let is_on_the_way_out = |frame: &&Frame| {
-        ["irqentry", "resched", "preempt", "sysvec", "interrupt", "el1", "_switch_to"]
-            .iter()
-            .any(|part| frame.function.contains(part))
+        let parts = ["irqentry", "resched", "preempt", "interrupt", "el1", "_switch_to"];
+        parts.iter().any(|part| frame.function.contains(part))
+            || dispatches_interrupt(frame)
+            || enters_interrupt(frame)
     };
     let way_out = frames.iter().take(MAX_DEPTH).take_while(is_on_the_way_out).count();
     if let Some(at) = frames[..way_out].iter().position(enters_interrupt) {
@@ -73,6 +90,17 @@ mod tests {
     fn a_softirq_on_top_of_a_hook_keeps_its_frames() {
         let stack = without_hooks(&frames(&format!("{SOFTIRQ} {HOOK} do_syscall")));
         assert_eq!(stack, frames(&format!("{SOFTIRQ} do_syscall")));
+    }
+
+    #[test]
+    fn a_stale_link_register_adds_no_frame_and_recursion_keeps_its_own() {
+        for (stack, left) in [
+            ("spin spin write", "spin write"),
+            ("leaf walk walk", "leaf walk walk"),
+            ("timer ext_int_handler spin spin write", "timer ext_int_handler spin write"),
+        ] {
+            assert_eq!(without_stale_links(&frames(stack)), frames(left));
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::names::{Name, Names};
+use crate::arch;
 use crate::incident::{Stack, bare_function};
 
 /// More records than this would hardly change the shares, and reading stacks is slow.
@@ -15,15 +16,19 @@ const LEAST_SHARE: f64 = 0.2;
 /// and architectures, and say nothing of the path.
 #[rustfmt::skip]
 const ENTRY_CODE: &[&str] = &[
-    "entry_SYSCALL", "do_syscall_", "x64_sys_call", "el0", "do_el0_", "invoke_syscall", "asm_",
     "ret_from_fork", "kthread", "worker_thread", "process_one_work", "process_scheduled_works", "[",
 ];
+
+fn is_entry_code(function: &str) -> bool {
+    let mut starts = arch::frames(|frames| frames.entry_code).chain(ENTRY_CODE.iter().copied());
+    starts.any(|start| function.starts_with(start))
+}
 
 /// A frame's function, in a spelling that is the same for every build and architecture.
 pub fn function_name(frame: &str) -> &str {
     let function = bare_function(frame);
-    let wrappers = ["__x64_", "__arm64_", "__do_", "__se_"];
-    let unwrapped = wrappers.iter().find_map(|prefix| function.strip_prefix(prefix));
+    let mut wrappers = arch::frames(|frames| frames.syscall_prefixes).chain(["__do_", "__se_"]);
+    let unwrapped = wrappers.find_map(|prefix| function.strip_prefix(prefix));
     unwrapped.filter(|name| name.starts_with("sys_")).unwrap_or(function)
 }
 
@@ -107,8 +112,7 @@ impl Shape {
         let samples: f64 = through.iter().map(|(stack, _)| stack.samples as f64).sum();
         self.offered += 1;
         self.records += u32::from(!through.is_empty());
-        let is_telling =
-            |function: &&str| !ENTRY_CODE.iter().any(|start| function.starts_with(start));
+        let is_telling = |function: &&str| !is_entry_code(function);
         for (stack, depth) in through {
             let share = stack.samples as f64 / samples;
             let functions = stack.frames.iter().map(|frame| function_name(frame));

@@ -154,6 +154,7 @@ fn a_renamed_or_inlined_function_is_not_new() {
         ("sys vfs_read *fill", "sys vfs_read *fill_iter"),
         ("__x64_sys_read *fill.isra.0", "__arm64_sys_read *fill.constprop.0"),
         ("*__x64_sys_read", "*__arm64_sys_read"),
+        ("*__s390x_sys_read", "*sys_read"),
     ] {
         assert_eq!(
             claim(&incidents(OLD, &[old], 5), &incidents(NEW, &[new], 5)),
