@@ -12,8 +12,9 @@ pub fn assert_no_alarm(records: &[Record], of_interest: impl Fn(&Record) -> bool
     assert!(alarms.is_empty(), "{alarms:#?}");
 }
 
-/// Compares the metrics of one process with its schedstat and its `getrusage`.
-pub fn assert_scheduler_metrics_agree() {
+/// Compares the waits and the faults of `ks-naps` with its schedstat and its `getrusage`. Returns
+/// the metrics, and what it measured of itself.
+pub fn assert_waits_agree() -> (crate::Metrics, Record) {
     let kspan = Daemon::run(&[]);
     let _rivals = [(); 2].map(|()| Running::workload("spin 100000 --cpu 0"));
     let truth = perform("naps 5000 --cpu 0");
@@ -33,6 +34,15 @@ pub fn assert_scheduler_metrics_agree() {
         truth.number("faults"),
         "faults",
     );
+    (metrics, truth)
+}
+
+/// The same, and its preemptions and the machine's totals too.
+pub fn assert_scheduler_metrics_agree() {
+    let (metrics, truth) = assert_waits_agree();
+    let own = [r#"comm="ks-naps""#];
+    let switches = truth.number("sleeps") + truth.number("involuntary");
+    let wait_seconds = metrics.sum("kspan_comm_runqueue_wait_seconds_total", &own);
     let preemptions = metrics.sum("kspan_comm_preemptions_total", &own);
     assert!(
         (preemptions - truth.number("involuntary")).abs() <= switches / 100.0,
@@ -42,7 +52,7 @@ pub fn assert_scheduler_metrics_agree() {
     let at_least = |name, labels: &[&str], least: f64| {
         assert!(metrics.sum(name, labels) >= least, "{name} {labels:?}")
     };
-    at_least("kspan_runqueue_latency_seconds_sum", &[r#"class="user""#], wait_ns / 1e9);
+    at_least("kspan_runqueue_latency_seconds_sum", &[r#"class="user""#], wait_seconds);
     at_least("kspan_context_switches_total", &[r#"reason="sleep""#], truth.number("sleeps"));
     at_least("kspan_context_switches_total", &[r#"reason="preempted""#], preemptions);
     at_least("kspan_preemptions_total", &[r#"context="user""#], 1.0);

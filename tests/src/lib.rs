@@ -21,7 +21,9 @@ use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
 pub use browser::Browser;
-pub use checks::{assert_flood_is_capped, assert_no_alarm, assert_scheduler_metrics_agree};
+pub use checks::{
+    assert_flood_is_capped, assert_no_alarm, assert_scheduler_metrics_agree, assert_waits_agree,
+};
 pub use daemon::Daemon;
 pub use history::{example_record, write_store};
 pub use kernel_log::KernelLog;

@@ -22,7 +22,8 @@ const PERF_COUNT_SW_CPU_CLOCK: u64 = 0;
 const PERF_SAMPLE_TIME: u64 = 1 << 2;
 const PERF_RECORD_SAMPLE: u32 = 9;
 const PERF_FLAG_FD_CLOEXEC: libc::c_ulong = 1 << 3;
-const USE_CLOCKID: u64 = 1 << 25;
+/// This is bit 25 of a C bit field, which on a big-endian machine is counted from the top.
+const USE_CLOCKID: u64 = if cfg!(target_endian = "big") { 1 << (63 - 25) } else { 1 << 25 };
 /// Where the ring's first page says how many bytes the kernel has written.
 const DATA_HEAD_OFFSET: usize = 1024;
 

@@ -33,8 +33,7 @@ impl Stall {
     pub fn rival() -> Running {
         let rival = Running::workload(&format!("spin 600000 --cpu {}", Self::CPU));
         let pid = rival.0.id();
-        // SAFETY: the call takes no pointer.
-        assert_eq!(unsafe { libc::setpriority(libc::PRIO_PROCESS, pid, 6) }, 0);
+        rival.set_nice(6);
         // A workload takes its name after it has moved to its CPU.
         wait_for("the rival to start", || {
             let comm = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap();
@@ -55,6 +54,13 @@ impl Stall {
         }
         confine_test(&[0]);
         Confinement
+    }
+
+    /// Ends every stall. There are none unless the module is loaded.
+    pub fn stop_all() {
+        if Path::new(CONTROL).exists() {
+            fs::write(CONTROL, "stop").unwrap();
+        }
     }
 
     pub fn pid(&self) -> u32 {
@@ -82,7 +88,7 @@ fn confine_test(cpus: &[u32]) {
 impl Drop for Stall {
     fn drop(&mut self) {
         if self.0.is_some() {
-            fs::write(CONTROL, "stop").unwrap();
+            Self::stop_all();
         }
     }
 }

@@ -53,6 +53,11 @@ impl Running {
         Duration::new(used.tv_sec as u64, used.tv_nsec as u32)
     }
 
+    pub fn set_nice(&self, nice: i32) {
+        // SAFETY: the call takes no pointer, and the child has not been reaped.
+        assert_eq!(unsafe { libc::setpriority(libc::PRIO_PROCESS, self.0.id(), nice) }, 0);
+    }
+
     pub fn signal(&self, signal: i32) {
         // SAFETY: the call takes no pointer, and the child has not been reaped.
         assert_eq!(unsafe { libc::kill(self.0.id() as i32, signal) }, 0);
@@ -61,6 +66,10 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        // No signal ends a stall in the module, so a failed test would wait for it for ever.
+        if std::thread::panicking() {
+            crate::Stall::stop_all();
+        }
         let _ = self.0.kill();
         let _ = self.0.wait();
     }

@@ -69,15 +69,15 @@ pub fn hurry(cargo: &mut Command) {
     optimize(cargo, IDLE_IN_TESTS, 0);
 }
 
-/// A `cargo build` of static executables for `arch`.
-fn static_cargo(arch: Arch) -> Result<Command> {
-    if arch == Arch::Arm64 {
-        packages::install(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
+/// A cargo command that makes static executables for `arch`.
+fn static_cargo(subcommand: &str, arch: Arch) -> Result<Command> {
+    if arch != Arch::Amd64 {
+        packages::install(&[&arch.tool_package("gcc"), &format!("libc6-dev-{arch}-cross")])?;
     }
-    let target = format!("{}-unknown-linux-gnu", arch.machine());
-    let linker = format!("-Clinker={}-linux-gnu-gcc", arch.machine());
+    let target = arch.rust_target();
+    let linker = format!("-Clinker={}", arch.tool("gcc"));
     let rustflags = ["-Ctarget-feature=+crt-static", &linker];
-    let mut cargo = workspace::cargo("build");
+    let mut cargo = workspace::cargo(subcommand);
     if toolchain::add_target(&target)? {
         cargo.args(["--target", &target]);
         cargo.env("CARGO_ENCODED_RUSTFLAGS", rustflags.join("\x1f"));
@@ -85,6 +85,20 @@ fn static_cargo(arch: Arch) -> Result<Command> {
         toolchain::build_std(&mut cargo, &target, "std,panic_unwind", &rustflags)?;
     }
     Ok(cargo)
+}
+
+/// A cargo command over the programs and tests that run in a guest of `arch`.
+fn guest_cargo(subcommand: &str, arch: Arch) -> Result<Command> {
+    let mut cargo = static_cargo(subcommand, arch)?;
+    hurry(&mut cargo);
+    cargo.args(["--release", "--package", "kspan", "--package", END_TO_END_PACKAGE]);
+    cargo.args([WITH_GUEST_TESTS, "--bin=kspan", "--bin=workload", "--test=guest"]);
+    Ok(cargo)
+}
+
+/// Lints what would run in a guest of `arch`, which takes a fraction of the time to build it.
+pub fn clippy_for(arch: Arch) -> Result<()> {
+    process::run(guest_cargo("clippy", arch)?.args(["--", "-D", "warnings"]))
 }
 
 impl Binaries {
@@ -115,22 +129,15 @@ impl Binaries {
         Ok(built)
     }
 
-    /// The programs and the guest tests, as static arm64 executables.
-    pub fn arm64() -> Result<Self> {
-        let mut cargo = static_cargo(Arch::Arm64)?;
-        hurry(&mut cargo);
-        cargo.args(["--release", "--package", "kspan", "--package", END_TO_END_PACKAGE]).args([
-            WITH_GUEST_TESTS,
-            "--bin=kspan",
-            "--bin=workload",
-            "--test=guest",
-        ]);
-        Self::build(&mut cargo)
+    /// The programs and the guest tests, as static executables for another architecture.
+    pub fn foreign(arch: Arch) -> Result<Self> {
+        Self::build(&mut guest_cargo("build", arch)?)
     }
 
     /// kspan as it is shipped: optimized and static.
     pub fn for_release(arch: Arch) -> Result<Self> {
-        Self::build(static_cargo(arch)?.args(["--release", "--locked", "--package", "kspan"]))
+        let mut cargo = static_cargo("build", arch)?;
+        Self::build(cargo.args(["--release", "--locked", "--package", "kspan"]))
     }
 
     fn build(cargo: &mut Command) -> Result<Self> {

@@ -26,9 +26,9 @@ pub fn run() -> Result<()> {
     files::make_folder(&folder)?;
 
     let native = Binaries::for_release(Arch::Amd64)?;
-    let arm64 = Binaries::for_release(Arch::Arm64)?;
     let mut packages = Vec::new();
-    for (arch, binaries) in [(Arch::Amd64, &native), (Arch::Arm64, &arm64)] {
+    for arch in Arch::ALL {
+        let binaries = Binaries::for_release(arch)?;
         let payload = Payload {
             version: VERSION,
             arch,

@@ -200,14 +200,9 @@ impl Guest {
     fn machine(&self, model: Option<Model>, control: &Path) -> Result<Command> {
         let cpus = self.cpus;
         let extra = &self.boot_arguments;
-        let (cpu, platform_arguments) = match (self.kernel.arch, self.cpu.as_deref()) {
-            // RDRAND seeds the kernel's generator; on arm64 the device tree does.
-            (Arch::Amd64, cpu) => (
-                format!("{},+rdrand", cpu.unwrap_or("qemu64")),
-                "console=ttyS0 no_timer_check tsc=reliable",
-            ),
-            (Arch::Arm64, cpu) => (cpu.unwrap_or("cortex-a72").to_owned(), "console=ttyAMA0"),
-        };
+        let facts = &self.kernel.arch.facts().qemu;
+        let cpu = format!("{}{}", self.cpu.as_deref().unwrap_or(facts.cpu), facts.cpu_flags);
+        let platform_arguments = facts.boot_arguments;
         let preempt = model.filter(|_| self.kernel.models.len() != 1);
         let preempt = preempt.map_or_else(String::new, |m| format!(" preempt={}", m.name()));
         let possible_cpus = self.possible_cpus.max(cpus);
@@ -298,7 +293,7 @@ fn connect_terminal(qemu: &mut Command, control: &Path, interactive: bool) {
         // A port of its own keeps the output apart from the kernel's, and is much faster.
         qemu.arg(format!("file,id=console,path={log}"))
             .args(["-chardev", "file,id=output,path=/dev/stdout"])
-            .args(["-device", "virtio-serial-pci,max_ports=2"])
+            .args(["-device", "virtio-serial,max_ports=2"])
             .args(["-device", "virtserialport,chardev=output,nr=1"])
             .stdin(Stdio::null())
             .stdout(Stdio::piped());

@@ -77,17 +77,25 @@ pub struct Kernel {
     pub headers: Option<Headers>,
 }
 
-/// Debian's header packages, unpacked.
+/// Debian's header packages, unpacked, or the same files from a kernel that was built here.
 #[derive(Clone)]
 pub struct Headers {
     /// The folder that they were unpacked into.
     pub tree: PathBuf,
-    /// What `uname -r` says.
+    /// What follows `linux-headers-` in the name of their folder.
     pub release: String,
 }
 
+/// The architecture of the kernel `name`, which this neither fetches nor builds.
+pub fn arch_of(name: &str) -> Result<Arch> {
+    match RECIPES.iter().find(|recipe| recipe.name == name) {
+        Some(recipe) => Ok(recipe.arch),
+        None => Ok(Stock::named(name)?.arch),
+    }
+}
+
 impl Stock {
-    pub fn named(name: &str) -> Result<&'static Self> {
+    fn named(name: &str) -> Result<&'static Self> {
         let found = STOCK.iter().find(|stock| stock.name == name);
         found.with_context(|| {
             let stock = STOCK.map(|stock| stock.name).join(", ");

@@ -53,7 +53,7 @@ enum Task {
     Vm(vm::Options),
     /// Show a soft lockup that lazy preemption hides from the kernel and not from kspan
     Demo,
-    /// Build the .deb, the .rpm, the tarball and the container image for x86-64 and arm64, in target/dist
+    /// Build the .deb, the .rpm, the tarball and the container image for each architecture, in target/dist
     Dist,
     /// Rebuild the checked-in BPF object
     BuildEbpf {

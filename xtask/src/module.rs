@@ -64,7 +64,7 @@ impl Sources {
 
 /// The command that builds the sources in `folder`.
 fn make(arch: Arch, headers: &Headers, folder: &Path) -> Result<Command> {
-    let mut make = sandbox(headers, folder)?;
+    let mut make = sandbox(arch, headers, folder)?;
     make.args(["make", "-C"])
         .arg(format!("/usr/src/linux-headers-{}", headers.release))
         .args(["M=/build", "modules", "CONFIG_DEBUG_INFO_BTF_MODULES="])
@@ -75,40 +75,42 @@ fn make(arch: Arch, headers: &Headers, folder: &Path) -> Result<Command> {
 /// Gives the module the BTF that fentry programs need. Kbuild does so only for some kernels.
 fn add_btf(kernel: &Kernel, headers: &Headers, folder: &Path) -> Result<()> {
     let image = files::read(&kernel.image)?;
-    let base = find_btf(&image).context("the kernel's image holds no BTF")?;
+    let base = find_btf(&image, kernel.arch).context("the kernel's image holds no BTF")?;
     files::write(&folder.join("vmlinux.btf"), base)?;
-    let objcopy = format!("LLVM_OBJCOPY={}-linux-gnu-objcopy", kernel.arch.machine());
+    let objcopy = format!("LLVM_OBJCOPY={}", kernel.arch.tool("objcopy"));
     process::capture(
-        sandbox(headers, folder)?.args(["env", &objcopy, "pahole", "--btf_encode"]).args([
-            "--btf_base",
-            "vmlinux.btf",
-            OBJECT,
-        ]),
+        sandbox(kernel.arch, headers, folder)?
+            .args(["env", &objcopy, "pahole", "--btf_encode"])
+            .args(["--btf_base", "vmlinux.btf", OBJECT]),
     )
     .map(drop)
 }
 
-/// The BTF in a little-endian kernel image, which on arm64 has no section table to find it by.
-fn find_btf(image: &[u8]) -> Option<&[u8]> {
-    const MAGIC_AND_VERSION: [u8; 4] = [0x9f, 0xeb, 1, 0];
+/// The BTF in a kernel image, which on arm64 and s390x has no section table to find it by.
+fn find_btf(image: &[u8], arch: Arch) -> Option<&[u8]> {
+    let (magic_and_version, word): (_, fn([u8; 4]) -> u32) = if arch.facts().is_big_endian {
+        ([0xeb, 0x9f, 1, 0], u32::from_be_bytes)
+    } else {
+        ([0x9f, 0xeb, 1, 0], u32::from_le_bytes)
+    };
     let at = |btf: &[u8]| {
-        let (words, _) = btf.strip_prefix(&MAGIC_AND_VERSION)?.as_chunks::<4>();
+        let (words, _) = btf.strip_prefix(&magic_and_version)?.as_chunks::<4>();
         let [header, types_at, types, strings_at, strings] =
-            words.first_chunk()?.map(|w| u32::from_le_bytes(w) as usize);
+            words.first_chunk()?.map(|bytes| word(bytes) as usize);
         // The kernel also embeds the BTF of small preloaded programs.
         let is_the_kernels =
-            header <= 64 && types_at == 0 && types > 1 << 20 && strings_at >= types;
+            header <= 64 && types_at == 0 && types > 1 << 19 && strings_at >= types;
         is_the_kernels.then_some(header + strings_at + strings)
     };
     (0..image.len())
         .step_by(4)
-        .filter(|&start| image[start] == MAGIC_AND_VERSION[0])
+        .filter(|&start| image[start] == magic_and_version[0])
         .find_map(|start| image[start..].get(..at(&image[start..])?))
 }
 
 /// A command that runs its arguments among the compilers and `headers`, in `folder` as /build.
-fn sandbox(headers: &Headers, folder: &Path) -> Result<Command> {
-    let mut sandbox = Sandbox::new("module-compilers", &[Arch::Amd64, Arch::Arm64], &["sparse"])?;
+fn sandbox(arch: Arch, headers: &Headers, folder: &Path) -> Result<Command> {
+    let mut sandbox = Sandbox::for_modules(arch)?;
     sandbox.add_folders(&headers.tree, "usr/lib", "linux-kbuild-")?;
     sandbox.add_folders(&headers.tree, "usr/src", "linux-headers-")?;
     Ok(sandbox.command(folder))

@@ -29,14 +29,45 @@ const BASIC_TOOLS: [&str; 11] = [
     "sed",
 ];
 
+/// What a whole kernel's build calls, beyond what a module's does.
+const KERNEL_TOOLS: [&str; 11] = [
+    "bc",
+    "bison",
+    "flex",
+    "gzip",
+    "libc6-dev",
+    "libelf-dev",
+    "perl-base",
+    "pkgconf",
+    "python3",
+    "tar",
+    "zlib1g-dev",
+];
+
 pub struct Sandbox {
     bwrap: Command,
 }
 
 impl Sandbox {
+    /// A sandbox that can build a whole kernel for `arch`.
+    pub fn for_kernels(arch: Arch) -> Result<Self> {
+        Self::new(&format!("kernel-compilers-{arch}"), &[arch], &KERNEL_TOOLS)
+    }
+
+    /// A sandbox that can build a module for `arch`.
+    pub fn for_modules(arch: Arch) -> Result<Self> {
+        /// The default run boots Debian's kernels for these, and needs no more than this.
+        const STOCK: [Arch; 2] = [Arch::Amd64, Arch::Arm64];
+        if STOCK.contains(&arch) {
+            Self::new("module-compilers", &STOCK, &["sparse"])
+        } else {
+            Self::for_kernels(arch)
+        }
+    }
+
     /// A sandbox with the compiler for each of `arches`, and with the Debian packages `tools`.
     /// They are kept in the cache under `name`.
-    pub fn new(name: &str, arches: &[Arch], tools: &[&str]) -> Result<Self> {
+    fn new(name: &str, arches: &[Arch], tools: &[&str]) -> Result<Self> {
         packages::install(&["bubblewrap"])?;
         process::capture(Command::new("bwrap").args(["--ro-bind", "/", "/", "true"])).context(
             "bubblewrap cannot make a sandbox; allow it user namespaces, or run as root",
@@ -79,15 +110,18 @@ impl Sandbox {
 }
 
 /// The variables that make Kbuild use the sandbox's compiler for `arch`.
-pub fn kbuild_variables(arch: Arch) -> [String; 3] {
-    let prefix = format!("{}-linux-gnu-", arch.machine());
-    [format!("CROSS_COMPILE={prefix}"), format!("CC={prefix}{GCC}"), format!("HOSTCC={GCC}")]
+pub fn kbuild_variables(arch: Arch) -> [String; 4] {
+    let prefix = arch.tool("");
+    [
+        format!("ARCH={}", arch.facts().kbuild),
+        format!("CROSS_COMPILE={prefix}"),
+        format!("CC={prefix}{GCC}"),
+        format!("HOSTCC={GCC}"),
+    ]
 }
 
 fn unpack(arches: &[Arch], tools: &[&str], tree: &Path) -> Result<()> {
-    // Package names have a hyphen where the compiler's own name has an underscore.
-    let compiler = |arch: &Arch| format!("{GCC}-{}-linux-gnu", arch.machine().replace('_', "-"));
-    let compilers: Vec<_> = arches.iter().map(compiler).collect();
+    let compilers: Vec<_> = arches.iter().map(|arch| arch.tool_package(GCC)).collect();
     let mut wanted = vec![GCC];
     wanted.extend(compilers.iter().map(String::as_str));
     wanted.extend(BASIC_TOOLS);

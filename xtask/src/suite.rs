@@ -65,6 +65,13 @@ pub struct Boot {
     pub timeout: Duration,
 }
 
+impl Boot {
+    /// The kernels that it boots, in order.
+    pub fn kernels(&self) -> impl Iterator<Item = &'static str> {
+        self.after_kernel.into_iter().chain([self.kernel])
+    }
+}
+
 const DEFAULT: Boot = Boot {
     name: "",
     kernel: "7.x",
@@ -116,6 +123,30 @@ const EVERY_KERNEL_IN_LIGHT_MODE: &[&str] = &[
     "on_demand::",
     "silence::busy_polling",
     "silence::a_pause",
+];
+
+/// What another architecture must do in either mode.
+const PORT: &[&str] = &[
+    HOOKS,
+    EACH_KIND,
+    "ground_truth::time_without_ticks",
+    "ground_truth::a_nested_interrupt",
+    "ground_truth::a_storm",
+    "on_demand::each_stall",
+    "ports::",
+    "waits::sleepers",
+];
+/// The same, with what only the full mode measures.
+const PORT_IN_FULL_MODE: &[&str] = &[
+    HOOKS,
+    EACH_KIND,
+    NO_LOST_SYSCALL,
+    "ground_truth::time_without_ticks",
+    "ground_truth::a_nested_interrupt",
+    "ground_truth::a_storm",
+    "ports::",
+    "scheduler::any::",
+    "watch::it_fires_above",
 ];
 
 /// Starting kspan takes seconds in an emulator, so by default each feature gets one or two tests.
@@ -211,6 +242,22 @@ pub const BOOTS: &[Boot] = &[
         ..DEFAULT
     },
     every_kernel("all-7.x-lazy", "7.x", Model::Lazy),
+    every_kernel("all-7.x-full", "7.x", Model::Full),
+    every_kernel("all-7.x-rt-full", "7.x-rt", Model::Full),
+    every_kernel("all-7.x-rt-lazy", "7.x-rt", Model::Lazy),
+    every_kernel("all-7.x-arm64-lazy", "7.x-arm64", Model::Lazy),
+    every_kernel("all-6.12-none", "6.12", Model::None),
+    every_kernel("all-6.12-voluntary", "6.12", Model::Voluntary),
+    every_kernel("all-6.12-full", "6.12", Model::Full),
+    every_kernel("all-6.1-none", "6.1", Model::None),
+    every_kernel("all-6.1-voluntary", "6.1", Model::Voluntary),
+    every_kernel("all-6.1-full", "6.1", Model::Full),
+    light("all-7.x-arm64-lazy-light", "7.x-arm64", Model::Lazy),
+    light("all-7.x-lazy-light", "7.x", Model::Lazy),
+    light("all-7.x-full-light", "7.x", Model::Full),
+    light("all-7.x-rt-full-light", "7.x-rt", Model::Full),
+    light("all-6.12-full-light", "6.12", Model::Full),
+    light("all-6.1-none-light", "6.1", Model::None),
     Boot {
         name: "all-7.x-lazy-features",
         filters: &[
@@ -277,22 +324,12 @@ pub const BOOTS: &[Boot] = &[
     waits("all-7.x-rt-full-waits", "7.x-rt", Model::Full, &["waits::"]),
     waits("all-6.12-full-waits", "6.12", Model::Full, EACH_LOCK),
     waits("all-7.x-arm64-lazy-waits", "7.x-arm64", Model::Lazy, EACH_LOCK),
-    every_kernel("all-7.x-full", "7.x", Model::Full),
-    every_kernel("all-7.x-rt-full", "7.x-rt", Model::Full),
-    every_kernel("all-7.x-rt-lazy", "7.x-rt", Model::Lazy),
-    every_kernel("all-7.x-arm64-lazy", "7.x-arm64", Model::Lazy),
-    every_kernel("all-6.12-none", "6.12", Model::None),
-    every_kernel("all-6.12-voluntary", "6.12", Model::Voluntary),
-    every_kernel("all-6.12-full", "6.12", Model::Full),
-    every_kernel("all-6.1-none", "6.1", Model::None),
-    every_kernel("all-6.1-voluntary", "6.1", Model::Voluntary),
-    every_kernel("all-6.1-full", "6.1", Model::Full),
-    light("all-7.x-arm64-lazy-light", "7.x-arm64", Model::Lazy),
-    light("all-7.x-lazy-light", "7.x", Model::Lazy),
-    light("all-7.x-full-light", "7.x", Model::Full),
-    light("all-7.x-rt-full-light", "7.x-rt", Model::Full),
-    light("all-6.12-full-light", "6.12", Model::Full),
-    light("all-6.1-none-light", "6.1", Model::None),
+    Boot { name: "all-7.x-s390x", kernel: "7.x-s390x", filters: PORT_IN_FULL_MODE, ..ALL },
+    Boot { name: "all-7.x-ppc64le", kernel: "7.x-ppc64le", filters: PORT_IN_FULL_MODE, ..ALL },
+    Boot { filters: PORT, ..light("all-7.x-s390x-light", "7.x-s390x", Model::Lazy) },
+    Boot { filters: PORT, ..light("all-7.x-ppc64le-light", "7.x-ppc64le", Model::Lazy) },
+    exchange("all-s390x-to-x86", "7.x-s390x", "7.x"),
+    exchange("all-x86-to-s390x", "7.x", "7.x-s390x"),
 ];
 
 const fn every_kernel(name: &'static str, kernel: &'static str, model: Model) -> Boot {
@@ -315,4 +352,8 @@ const fn waits(
 
 const fn lockdep(name: &'static str, kernel: &'static str) -> Boot {
     Boot { name, kernel, model: Model::Full, filters: &["lockdep::"], ..ALL }
+}
+
+const fn exchange(name: &'static str, writer: &'static str, reader: &'static str) -> Boot {
+    Boot { name, kernel: reader, after_kernel: Some(writer), filters: &["exchange::"], ..ALL }
 }

@@ -2,6 +2,7 @@
 
 mod report;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -14,11 +15,11 @@ use crate::arch::Arch;
 use crate::binaries::{self, Binaries, Executable};
 use crate::dist::deb;
 use crate::guest::{self, Guest, stale_breakpoint};
-use crate::kernel::{Kernel, Stock};
+use crate::kernel::{self, Kernel};
 use crate::suite::{BOOTS, Boot, HOST_IN_LIGHT_MODE, Mode};
 use crate::{ebpf, install, kubernetes, module, process, service, shell, test_tools, workspace};
 
-const STEPS: [&str; 12] = [
+const STEPS: [&str; 13] = [
     "fmt",
     "clippy",
     "ebpf",
@@ -29,11 +30,12 @@ const STEPS: [&str; 12] = [
     "host",
     "packages",
     "service",
+    "ports",
     "guests",
     "install",
 ];
 /// The steps that need the native build, besides the guests.
-const STEPS_AFTER_BUILD: [&str; 4] = ["unit", "host", "packages", "service"];
+const STEPS_AFTER_BUILD: [&str; 5] = ["unit", "host", "packages", "service", "ports"];
 /// Ends the tests on this machine if one of them hangs.
 const HOST_TIMEOUT: &str = "30m";
 /// A guest spends most of its time starting kspan, which keeps only one of its CPUs busy.
@@ -45,7 +47,7 @@ pub struct Options {
     #[arg(long)]
     all: bool,
     /// Run only these: fmt, clippy, ebpf, sparse, shellcheck, manifests, unit, host, packages,
-    /// service, guests, install, a kernel, or a guest
+    /// service, ports, guests, install, a kernel, or a guest
     #[arg(long, value_name = "STEP_OR_GUEST", num_args = 1..)]
     only: Vec<String>,
     /// Run only the tests whose names contain any of these
@@ -65,7 +67,7 @@ impl Options {
     fn boots(&self) -> Vec<&'static Boot> {
         let wanted = |boot: &&Boot| {
             let in_this_run = self.wants("guests") && (self.all || !boot.only_in_all);
-            in_this_run || self.names(boot.name) || self.names(boot.kernel)
+            in_this_run || self.names(boot.name) || boot.kernels().any(|kernel| self.names(kernel))
         };
         BOOTS.iter().filter(wanted).collect()
     }
@@ -104,9 +106,9 @@ pub fn run(options: &Options) -> Result<()> {
         if options.wants("unit") {
             report.step("unit", || tests.unit(native));
         }
-        let arm64 = thread::scope(|scope| {
+        let foreign = thread::scope(|scope| {
             // These steps leave a CPU idle.
-            let build = boots.iter().any(is_arm64).then(|| scope.spawn(build_arm64_when_idle));
+            let builds = scope.spawn(|| build_foreign_when_idle(options, &boots, &report));
             if options.wants("host") {
                 report.step("host", || tests.host(native, Mode::Full, &[""]));
                 report.step("host-light", || tests.host(native, Mode::Light, HOST_IN_LIGHT_MODE));
@@ -117,17 +119,15 @@ pub fn run(options: &Options) -> Result<()> {
             if options.wants("service") {
                 report.step("service", || tests.service(native));
             }
-            let build = build?;
-            report.step("build-arm64", || {
-                build.join().map_err(|_| anyhow!("the thread that builds panicked"))?
-            })
+            builds.join().unwrap_or_default()
         });
+        let builds = Builds { native, foreign };
         if !boots.is_empty() {
             report.step("guest-list", || ensure_every_test_has_a_guest(native));
         }
         let is_alone = boots.len() == 1;
         for_each_at_once(&boots, GUESTS_AT_ONCE, |boot| {
-            report.step(boot.name, || tests.guest(boot, native, arm64.as_ref(), is_alone));
+            report.step(boot.name, || tests.guest(boot, &builds, is_alone));
         });
     }
     // It comes last because it replaces the binary that the others use.
@@ -174,20 +174,49 @@ fn download(options: &Options, boots: &[&Boot]) {
         let _ = service::prepare();
     }
     for boot in boots {
-        for kernel in boot.after_kernel.into_iter().chain([boot.kernel]) {
+        for kernel in boot.kernels() {
             let _ = Kernel::fetch(kernel).and_then(|kernel| guest::prepare(&kernel));
         }
     }
 }
 
-fn is_arm64(boot: &&Boot) -> bool {
-    Stock::named(boot.kernel).is_ok_and(|kernel| kernel.arch == Arch::Arm64)
+/// The executables for each architecture.
+struct Builds<'a> {
+    native: &'a Binaries,
+    foreign: BTreeMap<Arch, Binaries>,
 }
 
-fn build_arm64_when_idle() -> Result<Binaries> {
+impl Builds<'_> {
+    fn of(&self, arch: Arch) -> Result<&Binaries> {
+        if arch == Arch::Amd64 {
+            return Ok(self.native);
+        }
+        self.foreign.get(&arch).with_context(|| format!("the build for {arch} failed"))
+    }
+}
+
+/// Builds for each other architecture that a guest has, and lints the code for all of them.
+fn build_foreign_when_idle(
+    options: &Options,
+    boots: &[&Boot],
+    report: &Report,
+) -> BTreeMap<Arch, Binaries> {
     // SAFETY: the call takes no pointer. It affects only this thread and what that starts.
     unsafe { libc::nice(19) };
-    Binaries::arm64()
+    let kernels = boots.iter().flat_map(|boot| boot.kernels());
+    let booted: BTreeSet<_> = kernels.filter_map(|name| kernel::arch_of(name).ok()).collect();
+    let mut builds = BTreeMap::new();
+    for arch in Arch::ALL.into_iter().filter(|&arch| arch != Arch::Amd64) {
+        let machine = arch.facts().machine;
+        if booted.contains(&arch) {
+            let built = report.step(&format!("build-{machine}"), || Binaries::foreign(arch));
+            builds.extend(built.map(|binaries| (arch, binaries)));
+        }
+        if options.wants("ports") {
+            report.step(&format!("clippy-{machine}"), || binaries::clippy_for(arch));
+        }
+    }
+    builds
 }
 
 /// Returns the native executables, if they are needed and could be built.
@@ -262,22 +291,14 @@ impl Tests<'_> {
         )
     }
 
-    fn guest(
-        &self,
-        boot: &Boot,
-        native: &Binaries,
-        arm64: Option<&Binaries>,
-        is_alone: bool,
-    ) -> Result<()> {
+    fn guest(&self, boot: &Boot, builds: &Builds, is_alone: bool) -> Result<()> {
+        let native = builds.native;
         let names = self.select(matching(native.end_to_end("guest")?, boot.filters)?);
         if names.is_empty() {
             return Ok(());
         }
         let kernel = Kernel::fetch(boot.kernel)?;
-        let binaries = match kernel.arch {
-            Arch::Amd64 => native,
-            Arch::Arm64 => arm64.context("the build for arm64 failed")?,
-        };
+        let binaries = builds.of(kernel.arch)?;
         let mut guest = Guest::new(kernel);
         guest
             .preempt(boot.model)
@@ -301,7 +322,9 @@ impl Tests<'_> {
         }
         let share = tempfile::tempdir()?;
         if let Some(kernel) = boot.after_kernel {
-            let mut earlier = Guest::new(Kernel::fetch(kernel)?);
+            let kernel = Kernel::fetch(kernel)?;
+            let binaries = builds.of(kernel.arch)?;
+            let mut earlier = Guest::new(kernel);
             earlier
                 .timeout(boot.timeout)
                 .env(name, value)

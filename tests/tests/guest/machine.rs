@@ -19,8 +19,7 @@ fn assert_sampled(kspan: &Daemon, cpu: u32) {
     let open = kspan.await_record_that("a live report", |record| {
         record.number("pid") == pid && record.is(&[("state", "open")])
     });
-    // No signal ends the stall, so a failure before this would wait for it for ever.
-    std::fs::write("/proc/kspan_stall", "stop").unwrap();
+    Stall::stop_all();
     open.assert_is(&[("culprit", "kspan_stall_spin [kspan_stall]")]);
     assert_eq!(open.number("cpu"), f64::from(cpu));
 }

@@ -11,9 +11,8 @@ fn each_stall_of_a_second_is_reported_live_among_storms_of_identical_calls() {
     let mut kspan = Daemon::run(&[MODE, "--max-kernel-time=300ms", "--lockup-time=300ms"]);
     let _far_storm = Running::workload("alike 600000 64 --cpu 0");
     // This one takes turns with each stall that can be preempted, and gets a fifth of its CPU.
-    let near_storm =
-        format!(r#"exec nice -n 6 "$KSPAN_WORKLOAD" alike 600000 64 --cpu {}"#, Stall::CPU);
-    let _near_storm = Running::spawn(&mut shell(&near_storm));
+    let near_storm = Running::workload(&format!("alike 600000 64 --cpu {}", Stall::CPU));
+    near_storm.set_nice(6);
 
     // Each stall starts as soon as the last has ended.
     let stalls = ["syscall", "rcu", "rcu", "preempt_off", "syscall"].map(|context| {

@@ -231,7 +231,7 @@ fn two_stalls_at_one_moment_are_not_joined_and_one_lists_who_waited_for_its_cpu(
     let stall = Stall::start("preempt_off", 4000);
     let record = span_of(&kspan, stall.pid());
     let true_ns = stall.finish();
-    fs::write("/proc/kspan_stall", "stop").unwrap();
+    Stall::stop_all();
     for each in [&record, &span_of(&kspan, endless.0.id())] {
         assert!(each.waits_for().is_null() && each.victims().is_empty(), "{each:?}");
     }

@@ -59,8 +59,12 @@ fn a_call_in_an_interrupt_is_timed_and_not_charged_to_the_call_below() {
 
 #[test]
 fn a_flood_of_calls_past_a_microsecond_limit_is_counted_in_full() {
-    let getppid =
-        format!("__{}_sys_getppid", if cfg!(target_arch = "x86_64") { "x64" } else { "arm64" });
+    let getppid = match std::env::consts::ARCH {
+        "x86_64" => "__x64_sys_getppid",
+        "aarch64" => "__arm64_sys_getppid",
+        "s390x" => "__s390x_sys_getppid",
+        _ => "sys_getppid",
+    };
     let kspan = Daemon::run(&[QUIET, &format!("--watch={getppid}=1ns")]);
     let made = perform("syscalls 1000").number("calls");
     kspan.await_record(&CALL).assert_is(&[("name", "getppid"), ("comm", "ks-syscalls")]);

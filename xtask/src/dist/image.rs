@@ -50,7 +50,7 @@ pub fn build(payload: &Payload, folder: &Path) -> Result<PathBuf> {
     let layout = tempfile::tempdir()?;
     let layout = layout.path();
     let layer = add_blob(layout, "application/vnd.oci.image.layer.v1.tar", &layer(payload)?)?;
-    let architecture = payload.arch.to_string();
+    let architecture = payload.arch.facts().oci;
     let config = json!({
         "architecture": architecture,
         "os": "linux",

@@ -71,9 +71,8 @@ impl Payload<'_> {
     }
 
     pub fn write_program(&self, bin: &Path) -> Result<()> {
-        let strip = format!("{}-linux-gnu-strip", self.arch.machine());
-        let package = format!("binutils-{}-linux-gnu", self.arch.machine().replace('_', "-"));
-        packages::provide(&[(&strip, &package)])?;
+        let strip = self.arch.tool("strip");
+        packages::provide(&[(&strip, &self.arch.tool_package("binutils"))])?;
         files::make_folder(bin)?;
         let mut strip = Command::new(strip);
         strip.args(["--remove-section=.comment", "-o"]).arg(bin.join("kspan")).arg(self.program);

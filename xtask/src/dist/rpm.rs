@@ -15,7 +15,7 @@ pub fn build(payload: &Payload, folder: &Path) -> Result<PathBuf> {
     let tree = scratch.path().join("tree");
     payload.lay_out(&tree, "usr")?;
 
-    let machine = payload.arch.machine();
+    let machine = payload.arch.facts().machine;
     let name = format!("kspan-{}-1.{machine}.rpm", payload.version);
     let mut rpmbuild = Command::new("rpmbuild");
     for definition in [

@@ -10,7 +10,7 @@ use crate::process;
 
 /// Builds the archive in `folder`, and returns its path.
 pub fn build(payload: &Payload, folder: &Path) -> Result<PathBuf> {
-    let name = format!("kspan-{}-linux-{}", payload.version, payload.arch.machine());
+    let name = format!("kspan-{}-linux-{}", payload.version, payload.arch.facts().machine);
     let scratch = tempfile::tempdir()?;
     payload.lay_out(&scratch.path().join(&name), "usr/local")?;
     let archive = folder.join(format!("{name}.tar.gz"));

@@ -18,25 +18,22 @@ pub fn command(arch: Arch) -> Result<Command> {
         cfg!(target_arch = "x86_64"),
         "the tools for guests are x86-64 programs; run this on an x86-64 machine"
     );
-    let tree = cache::entry("qemu", |tree| {
-        Archive::open(TOOLS_SUITE, Arch::Amd64)?
-            .unpack_with_dependencies(&["qemu-system-x86", "qemu-system-arm"], tree)
+    let facts = &arch.facts().qemu;
+    let package = format!("qemu-system-{}", facts.package);
+    let tree = cache::entry(&package, |tree| {
+        Archive::open(TOOLS_SUITE, Arch::Amd64)?.unpack_with_dependencies(&[&package], tree)
     })
     .context("cannot fetch QEMU")?;
     let libraries = tree.join("usr/lib/x86_64-linux-gnu");
     let mut qemu = Command::new(libraries.join("ld-linux-x86-64.so.2"));
     qemu.arg("--library-path")
         .arg(&libraries)
-        .arg(tree.join(format!("usr/bin/qemu-system-{}", arch.machine())))
+        .arg(tree.join(format!("usr/bin/qemu-system-{}", facts.program)))
         .env("QEMU_MODULE_DIR", libraries.join("qemu"));
     for firmware in ["usr/share/qemu", "usr/share/seabios"] {
         qemu.arg("-L").arg(tree.join(firmware));
     }
-    qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"])
-        .args(["-display", "none", "-machine"])
-        .arg(match arch {
-            Arch::Amd64 => "q35",
-            Arch::Arm64 => "virt,gic-version=3",
-        });
+    qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
+    qemu.args(["-display", "none", "-machine", facts.machine]);
     Ok(qemu)
 }

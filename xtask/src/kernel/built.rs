@@ -3,32 +3,21 @@
 use std::collections::HashSet;
 use std::path::Path;
 use std::process::Command;
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Kernel, Model};
+use super::{Headers, Kernel, Model};
 use crate::arch::Arch;
 use crate::debian::Archive;
 use crate::sandbox::{self, Sandbox};
 use crate::{cache, files, packages, process};
 
-/// What a whole kernel's build calls, beyond what a module's does.
-const TOOLS: [&str; 10] = [
-    "bc",
-    "bison",
-    "flex",
-    "gzip",
-    "libc6-dev",
-    "libelf-dev",
-    "perl-base",
-    "pkgconf",
-    "python3",
-    "zlib1g-dev",
-];
-
 const GUEST: &str = include_str!("config/guest.config");
 const X86: &str = include_str!("config/x86.config");
+const PPC64LE: &str = include_str!("config/ppc64le.config");
+const S390X: &str = include_str!("config/s390x.config");
+const PORT: &str = include_str!("config/port.config");
 const LOCKDEP: &str = include_str!("config/lockdep.config");
 
 /// How to build one kernel.
@@ -40,15 +29,21 @@ pub struct Recipe {
     pub models: &'static [Model],
     /// Fragments of a `.config`. Every option that they do not name is off, or has its default.
     options: &'static [&'static str],
+    /// The file that QEMU boots. Its name is also the target that makes it.
+    image: &'static str,
+    /// Whether to keep the headers that the test module is built against.
+    headers: bool,
 }
 
-pub const RECIPES: [Recipe; 2] = [
+pub const RECIPES: [Recipe; 4] = [
     Recipe {
         name: "6.1-lockdep",
         suite: "bookworm-security",
         arch: Arch::Amd64,
         models: &[Model::Full, Model::None, Model::Voluntary],
         options: &[GUEST, X86, LOCKDEP, "CONFIG_PREEMPT=y\nCONFIG_PROVE_RAW_LOCK_NESTING=y\n"],
+        image: "vmlinux",
+        headers: false,
     },
     Recipe {
         name: "7.x-rt-lockdep",
@@ -61,6 +56,27 @@ pub const RECIPES: [Recipe; 2] = [
             LOCKDEP,
             "CONFIG_EXPERT=y\nCONFIG_PREEMPT_RT=y\nCONFIG_PROVE_RAW_LOCK_NESTING=y\n",
         ],
+        image: "vmlinux",
+        headers: false,
+    },
+    // Debian's own kernels for these two have no BTF.
+    Recipe {
+        name: "7.x-ppc64le",
+        suite: "trixie-backports",
+        arch: Arch::Ppc64le,
+        models: &[Model::Lazy, Model::Full],
+        options: &[GUEST, PORT, PPC64LE],
+        image: "vmlinux",
+        headers: true,
+    },
+    Recipe {
+        name: "7.x-s390x",
+        suite: "trixie-backports",
+        arch: Arch::S390x,
+        models: &[Model::Lazy, Model::Full],
+        options: &[GUEST, PORT, S390X],
+        image: "arch/s390/boot/bzImage",
+        headers: true,
     },
 ];
 
@@ -68,9 +84,10 @@ impl Recipe {
     /// The kernel, which is built unless it is in the cache.
     pub fn kernel(&self) -> Result<Kernel> {
         let options = self.options.concat();
-        let entry = format!("kernel-{}-{}", self.name, &files::digest(options.as_bytes())[..12]);
+        let entry = format!("kernel-{}", self.release());
         let folder = cache::entry(&entry, |folder| self.build(&options, folder))
             .with_context(|| format!("cannot build kernel {} from {}", self.name, self.suite))?;
+        let headers = Headers { tree: folder.clone(), release: self.release() };
         Ok(Kernel {
             name: self.name.to_owned(),
             arch: self.arch,
@@ -78,11 +95,16 @@ impl Recipe {
             image: folder.join("image"),
             config: Some(folder.join("config")),
             modules: None,
-            headers: None,
+            headers: self.headers.then_some(headers),
         })
     }
 
-    /// Leaves `image` and `config` in `folder`.
+    /// A name that changes with the options, so that nothing built for other options is used.
+    fn release(&self) -> String {
+        format!("{}-{}", self.name, &files::digest(self.options.concat().as_bytes())[..12])
+    }
+
+    /// Leaves `image`, `config` and perhaps the headers in `folder`.
     fn build(&self, options: &str, folder: &Path) -> Result<()> {
         let source = folder.join("source");
         self.fetch_source(&source)?;
@@ -90,14 +112,33 @@ impl Recipe {
 
         eprintln!("xtask: compiling kernel {}, which takes some minutes", self.name);
         let jobs = thread::available_parallelism()?;
-        process::capture(self.make(&source)?.args([&format!("--jobs={jobs}"), "vmlinux"]))?;
+        let target = Path::new(self.image).file_name().unwrap_or_default();
+        process::capture(self.make(&source)?.arg(format!("--jobs={jobs}")).arg(target))?;
+        if self.headers {
+            self.keep_headers(&source, folder)?;
+        }
         // The debug information was needed only to make the BTF.
-        let strip = format!("{}-linux-gnu-strip", self.arch.machine());
+        let strip = self.arch.tool("strip");
         process::capture(self.sandbox(&source)?.args([&strip, "--strip-debug", "vmlinux"]))?;
 
-        files::copy(&source.join("vmlinux"), &folder.join("image"))?;
+        files::copy(&source.join(self.image), &folder.join("image"))?;
         files::copy(&source.join(".config"), &folder.join("config"))?;
         files::remove_folder(&source)
+    }
+
+    /// Lays out in `folder` what a module is built against, as Debian's header packages do.
+    fn keep_headers(&self, source: &Path, folder: &Path) -> Result<()> {
+        // This lists the symbols that the kernel exports.
+        process::capture(self.make(source)?.arg("modules"))?;
+        // With two compilers, the script would rebuild the tools to run on the guest.
+        let install = "CC=$$HOSTCC scripts/package/install-extmod-build headers";
+        let mut make = self.make(source)?;
+        process::capture(make.arg("run-command").arg(format!("KBUILD_RUN_COMMAND={install}")))?;
+        let sources = folder.join("usr/src");
+        files::make_folder(&sources)?;
+        files::make_folder(&folder.join("usr/lib"))?;
+        let headers = sources.join(format!("linux-headers-{}", self.release()));
+        Ok(fs::rename(source.join("headers"), headers)?)
     }
 
     /// Unpacks the suite's newest source, which has Debian's patches, into `source`.
@@ -136,14 +177,12 @@ impl Recipe {
 
     fn make(&self, source: &Path) -> Result<Command> {
         let mut make = self.sandbox(source)?;
-        make.arg("make").arg(format!("ARCH={}", self.arch.kbuild_name()));
-        make.args(sandbox::kbuild_variables(self.arch));
+        make.arg("make").args(sandbox::kbuild_variables(self.arch));
         Ok(make)
     }
 
     fn sandbox(&self, source: &Path) -> Result<Command> {
-        let name = format!("kernel-compilers-{}", self.arch);
-        Ok(Sandbox::new(&name, &[self.arch], &TOOLS)?.command(source))
+        Ok(Sandbox::for_kernels(self.arch)?.command(source))
     }
 }
 

@@ -12,7 +12,7 @@ pub struct Report {
 }
 
 struct Row {
-    name: &'static str,
+    name: String,
     passed: bool,
     length: Duration,
 }
@@ -22,11 +22,11 @@ impl Report {
         Self { started: Instant::now(), rows: Mutex::default() }
     }
 
-    pub fn step<T>(&self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Option<T> {
+    pub fn step<T>(&self, name: &str, work: impl FnOnce() -> Result<T>) -> Option<T> {
         eprintln!("\n== {name}");
         let started = Instant::now();
         let result = work().inspect_err(|error| eprintln!("xtask: {name}: {error:#}"));
-        let row = Row { name, passed: result.is_ok(), length: started.elapsed() };
+        let row = Row { name: name.to_owned(), passed: result.is_ok(), length: started.elapsed() };
         row.print();
         self.rows.lock().unwrap_or_else(PoisonError::into_inner).push(row);
         result.ok()
@@ -37,7 +37,7 @@ impl Report {
         let rows = self.rows.into_inner().unwrap_or_else(PoisonError::into_inner);
         rows.iter().for_each(Row::print);
         let failed = rows.iter().filter(|row| !row.passed);
-        let failed: Vec<_> = failed.map(|row| row.name).collect();
+        let failed: Vec<_> = failed.map(|row| row.name.as_str()).collect();
         ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
         Ok(())
     }

@@ -27,6 +27,13 @@ pub fn read_random() -> Value {
         #[cfg(target_arch = "aarch64")]
         asm!("svc 0", in("x8") number, inout("x0") fd => bytes, in("x1") pieces.as_ptr(),
             in("x2") pieces.len());
+        // On these two, the C library enters the other way: by `scv`, and with the number in `svc`.
+        #[cfg(target_arch = "powerpc64")]
+        asm!("sc", inout("r0") number => _, inout("r3") fd => bytes,
+            inout("r4") pieces.as_ptr() => _, inout("r5") pieces.len() => _, clobber_abi("C"));
+        #[cfg(target_arch = "s390x")]
+        asm!("svc 0", in("r1") number, inout("r2") fd => bytes, in("r3") pieces.as_ptr(),
+            in("r4") pieces.len());
     }
     json!({ "bytes": bytes })
 }

@@ -181,10 +181,14 @@ pub fn softirq(jumps: usize) -> Value {
 pub fn work(mib: usize) -> Value {
     let child = sys::fork(|| {
         call!(SYS_unshare, libc::CLONE_NEWIPC);
-        let segment = call!(SYS_shmget, libc::IPC_PRIVATE, mib * MIB, 0o600);
-        let start = call!(SYS_shmat, segment, 0, 0);
+        // The C library knows that s390 and POWER may have one syscall for all of System V IPC.
+        // SAFETY: the kernel picks the address.
+        let start = unsafe {
+            libc::shmat(libc::shmget(libc::IPC_PRIVATE, mib * MIB, 0o600), std::ptr::null(), 0)
+        };
+        assert_ne!(start as isize, -1, "shmat: {}", std::io::Error::last_os_error());
         // SAFETY: the segment has just been attached there, with this length.
-        sys::touch(unsafe { std::slice::from_raw_parts_mut(start as *mut u8, mib * MIB) });
+        sys::touch(unsafe { std::slice::from_raw_parts_mut(start.cast(), mib * MIB) });
     });
     assert_eq!(sys::reap(child), 0);
     json!({})

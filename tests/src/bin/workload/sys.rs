@@ -3,7 +3,8 @@
 use std::ffi::CString;
 use std::time::{Duration, Instant};
 
-pub const PAGE: usize = 4096;
+/// This is the size in the kernels that the tests run on.
+pub const PAGE: usize = if cfg!(target_arch = "powerpc64") { 64 << 10 } else { 4 << 10 };
 pub const MIB: usize = 1 << 20;
 
 /// Makes a syscall that must succeed. Each argument is an integer or a pointer.
@@ -54,10 +55,14 @@ pub fn repeat(length: Duration, mut step: impl FnMut()) -> u64 {
 /// Maps memory that stays until the process ends.
 pub fn map(bytes: usize, flags: i32, fd: i32) -> &'static mut [u8] {
     let anonymous = if fd < 0 { libc::MAP_ANONYMOUS } else { 0 };
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // The raw call would not do, since on s390 it takes its arguments in memory.
+    // SAFETY: the kernel picks the address.
     let start =
-        call!(SYS_mmap, 0, bytes, libc::PROT_READ | libc::PROT_WRITE, flags | anonymous, fd, 0);
+        unsafe { libc::mmap(std::ptr::null_mut(), bytes, access, flags | anonymous, fd, 0) };
+    assert_ne!(start, libc::MAP_FAILED, "mmap: {}", std::io::Error::last_os_error());
     // SAFETY: the mapping is new and has this length.
-    unsafe { std::slice::from_raw_parts_mut(start as *mut u8, bytes) }
+    unsafe { std::slice::from_raw_parts_mut(start.cast(), bytes) }
 }
 
 /// Private memory in small pages, all of them present.

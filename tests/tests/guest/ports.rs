@@ -1,0 +1,74 @@
+//! What each architecture has to get right in its own way. These need no module but the tests' own.
+
+use std::path::Path;
+
+use kspan_tests::*;
+
+const SPIN: &str = "kspan_stall_spin [kspan_stall]";
+
+#[test]
+fn a_lockup_that_preemption_hides_from_the_kernel_is_reported_live() {
+    // s390 has no soft lockup detector. Where there is one, this makes it fire after two seconds.
+    const THRESHOLD: &str = "/proc/sys/kernel/watchdog_thresh";
+    let set_threshold = |seconds| {
+        if Path::new(THRESHOLD).exists() {
+            std::fs::write(THRESHOLD, seconds).unwrap();
+        }
+    };
+    Stall::load_module();
+    set_threshold("1");
+    let kspan = Daemon::trace(&["--comm=ks-stall", "--lockup-time=3s"]);
+    let stall = Stall::start("syscall", 0);
+    let lockup = kspan.await_record(&[("severity", "lockup")]);
+    drop(stall);
+    set_threshold("10");
+    lockup.assert_is(&[
+        ("state", "open"),
+        ("kind", "syscall"),
+        ("name", "write"),
+        ("culprit", SPIN),
+    ]);
+    // Each frame is there once, and none is made up.
+    let frames = lockup.0["stacks"][0]["frames"].as_array().unwrap();
+    let frames: Vec<_> = frames.iter().map(|frame| frame.as_str().unwrap()).collect();
+    assert_eq!(frames[..2], [SPIN, "kspan_stall_syscall [kspan_stall]"], "{lockup:?}");
+    assert!(frames.contains(&"vfs_write") && !frames.contains(&"[unresolved]"), "{lockup:?}");
+    kspan.await_record(&[("id", lockup.text("id")), ("state", "closed")]);
+    assert!(!succeed(&mut shell("dmesg")).contains("soft lockup"));
+}
+
+/// `endless` enters the kernel by itself, in the way that the C library does not.
+#[test]
+fn a_syscall_has_its_name_whichever_way_it_enters() {
+    let kspan = Daemon::trace(&["--comm=ks-urandom", "--comm=ks-endless"]);
+    for (words, comm) in [("urandom 900", "ks-urandom"), ("endless", "ks-endless")] {
+        let _caller = Running::workload(words);
+        let incident = kspan.await_record(&[("comm", comm), ("name", "readv")]);
+        incident.assert_is(&[("kind", "syscall")]);
+        incident.assert_frame("get_random_bytes_user");
+    }
+}
+
+#[test]
+fn storms_of_short_calls_and_faults_raise_nothing() {
+    let pauses = PauseDetector::start();
+    let mut kspan = Daemon::run(&["--max-kernel-time=500ms", "--lockup-time=500ms"]);
+    for storm in ["syscalls 2500", "alike 2500 64", "faults 2500", "bad-faults 2500"] {
+        perform(storm);
+    }
+    // Giving back the memory of all those faults is one call, and really is long in an emulator.
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| {
+        !record.is(&[("comm", "ks-faults"), ("kind", "syscall")])
+    });
+}
+
+#[test]
+fn run_queue_waits_agree_with_schedstat() {
+    let (metrics, truth) = assert_waits_agree();
+    // An emulator is so slow that a nap can be over before it begins, which makes it a yield.
+    let yields = metrics.sum("kspan_context_switches_total", &[r#"reason="yield""#]);
+    let preemptions = metrics.sum("kspan_comm_preemptions_total", &[r#"comm="ks-naps""#]);
+    let involuntary = truth.number("involuntary");
+    let allowed = 0.99 * involuntary - yields..=1.01 * involuntary;
+    assert!(allowed.contains(&preemptions), "{preemptions} and {yields} yields against {truth:?}");
+}
