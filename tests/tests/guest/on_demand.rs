@@ -35,7 +35,13 @@ fn each_stall_of_a_second_is_reported_live_among_storms_of_identical_calls() {
     let metrics = kspan.metrics();
     assert_eq!(metrics.sum("kspan_syscall_probes_total", &[]), 0.0);
     assert_eq!(metrics.sum("kspan_blind_seconds_total", &[]), 0.0);
-    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| !record.has_frame("kspan_stall_"));
+    // On PREEMPT_RT, RCU's booster spins on a mutex for as long as the reader that it boosts runs.
+    let is_booster = |record: &Record| {
+        record.has_frame("rcu_boost") && record.0["waits_for"]["reason"] == "mutex"
+    };
+    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| {
+        !record.has_frame("kspan_stall_") && !is_booster(record)
+    });
 }
 
 #[test]

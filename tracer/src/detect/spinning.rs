@@ -16,6 +16,7 @@ const SLOW_PATHS: &[(&str, WaitReason)] = &[
     // A sleeping lock is spun on for as long as its holder has a CPU.
     ("mutex_spin_on_owner", WaitReason::Mutex),
     ("mutex_lock", WaitReason::Mutex),
+    ("rt_mutex_slowlock", WaitReason::Mutex),
     ("rwsem_spin_on_owner", WaitReason::Rwsem),
     ("rwsem_down_", WaitReason::Rwsem),
     ("rwbase_", WaitReason::Rwsem),
@@ -73,6 +74,10 @@ mod tests {
             ),
             ("smp_yield_cpu arch_spin_lock_wait dput", Some(WaitReason::Spinlock)),
             ("osq_lock __mutex_lock.constprop.0 pipe_write", Some(WaitReason::Mutex)),
+            (
+                "rt_mutex_slowlock_block.constprop.0 rt_mutex_lock rcu_boost_kthread",
+                Some(WaitReason::Mutex),
+            ),
             ("osq_lock rwsem_down_write_slowpath down_write", Some(WaitReason::Rwsem)),
             ("smp_call_function_many_cond on_each_cpu_cond_mask", Some(WaitReason::Ipi)),
             ("__smp_call_function_single perf_event_read", Some(WaitReason::Ipi)),
