@@ -183,10 +183,13 @@ fn a_syscall_that_naps_is_reported_by_its_total_time() {
     let true_ns = Stall::start("sleep_spin", STALL_MS).finish();
     let incident = kspan.await_record(&[("state", "closed"), ("name", "write")]);
     incident.assert_is(&[("trigger", "total_time"), ("culprit", SPIN)]);
-    assert!(
-        incident.number("total_kernel_ns") > true_ns * 0.75 && incident.number("sleep_ns") > 0.0,
-        "{incident:?}"
-    );
+    // The module times its spins by the wall clock. On PREEMPT_RT, each tick also preempts them.
+    let [kernel_ns, interrupted_ns, runqueue_ns] =
+        ["total_kernel_ns", "interrupted_ns", "runqueue_ns"].map(|part| incident.number(part));
+    let least_kernel_share = if is_rt() { 0.5 } else { 0.75 };
+    assert!(kernel_ns > least_kernel_share * true_ns, "{incident:?}");
+    assert!(kernel_ns + interrupted_ns + runqueue_ns > 0.85 * true_ns, "{incident:?}");
+    assert!(incident.number("sleep_ns") > 0.0, "{incident:?}");
     assert_eq!(kspan.stop().len(), 2);
 }
 

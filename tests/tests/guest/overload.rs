@@ -4,8 +4,22 @@ use kspan_tests::*;
 
 const SYSCALLS: [&str; 1] = [r#"kind="syscall""#];
 
+/// khugepaged runs at the lowest priority. Under the load it can be kept off its CPU for over a second
+/// while it holds a lock, which kspan would rightly report. This gives it the ordinary priority.
+fn hurry_khugepaged() {
+    for process in std::fs::read_dir("/proc").unwrap().map(Result::unwrap) {
+        let name = std::fs::read_to_string(process.path().join("comm")).unwrap_or_default();
+        if name.trim() == "khugepaged" {
+            let pid = process.file_name().to_str().unwrap().parse().unwrap();
+            // SAFETY: the call takes no pointer.
+            assert_eq!(unsafe { libc::setpriority(libc::PRIO_PROCESS, pid, 0) }, 0);
+        }
+    }
+}
+
 /// Returns the processes that make syscalls, and those that only spin.
 pub fn start_load(ms: u64) -> (Vec<Running>, Vec<Running>) {
+    hurry_khugepaged();
     let start =
         |count, name| (0..count).map(|_| Running::workload(&format!("{name} {ms}"))).collect();
     (start(8, "syscalls"), start(4, "spin"))
