@@ -69,11 +69,17 @@ pub fn hurry(cargo: &mut Command) {
     optimize(cargo, IDLE_IN_TESTS, 0);
 }
 
+/// Installs the C compiler and library for `arch`, unless that is this machine's own.
+pub fn provide_cross_compiler(arch: Arch) -> Result<()> {
+    if arch == Arch::Amd64 {
+        return Ok(());
+    }
+    packages::install(&[&arch.tool_package("gcc"), &format!("libc6-dev-{arch}-cross")])
+}
+
 /// A cargo command that makes static executables for `arch`.
 fn static_cargo(subcommand: &str, arch: Arch) -> Result<Command> {
-    if arch != Arch::Amd64 {
-        packages::install(&[&arch.tool_package("gcc"), &format!("libc6-dev-{arch}-cross")])?;
-    }
+    provide_cross_compiler(arch)?;
     let target = arch.rust_target();
     let linker = format!("-Clinker={}", arch.tool("gcc"));
     let rustflags = ["-Ctarget-feature=+crt-static", &linker];

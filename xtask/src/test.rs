@@ -173,6 +173,9 @@ fn download(options: &Options, boots: &[&Boot]) {
     if options.wants("service") {
         let _ = service::prepare();
     }
+    if options.wants("ports") {
+        let _ = Arch::ALL.into_iter().try_for_each(binaries::provide_cross_compiler);
+    }
     for boot in boots {
         for kernel in boot.kernels() {
             let _ = Kernel::fetch(kernel).and_then(|kernel| guest::prepare(&kernel));
