@@ -37,7 +37,8 @@ fn a_lockup_that_preemption_hides_from_the_kernel_is_reported_live() {
     assert!(!succeed(&mut shell("dmesg")).contains("soft lockup"));
 }
 
-/// `endless` enters the kernel by itself, in the way that the C library does not.
+/// On POWER, `urandom` enters by `scv` and `endless` by `sc`. On s390 both use `svc 0`, and the
+/// stalls' `write` covers a number in the instruction.
 #[test]
 fn a_syscall_has_its_name_whichever_way_it_enters() {
     let kspan = Daemon::trace(&["--comm=ks-urandom", "--comm=ks-endless"]);

@@ -27,7 +27,7 @@ pub fn read_random() -> Value {
         #[cfg(target_arch = "aarch64")]
         asm!("svc 0", in("x8") number, inout("x0") fd => bytes, in("x1") pieces.as_ptr(),
             in("x2") pieces.len());
-        // On these two, the C library enters the other way: by `scv`, and with the number in `svc`.
+        // On POWER9, the C library enters the other way, by `scv`.
         #[cfg(target_arch = "powerpc64")]
         asm!("sc", inout("r0") number => _, inout("r3") fd => bytes,
             inout("r4") pieces.as_ptr() => _, inout("r5") pieces.len() => _, clobber_abi("C"));
