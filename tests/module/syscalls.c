@@ -2,6 +2,7 @@
 /* Stalls in the writer's own system call. */
 
 #include <linux/delay.h>
+#include <linux/jhash.h>
 #include <linux/mm.h>
 
 #include "stall.h"
@@ -9,7 +10,8 @@
 #define SPIN_BETWEEN_SLEEPS_NS	(5 * NSEC_PER_MSEC)
 #define SLEEP_US		1000
 #define RECURSION_DEPTH		3
-#define BRANCH_UNIT_NS		(4200 * NSEC_PER_USEC)
+#define LEAST_BRANCH_UNIT_NS	(2 * NSEC_PER_MSEC)
+#define BRANCH_UNIT_SPREAD_NS	(4 * NSEC_PER_MSEC)
 
 static noinline int kspan_stall_syscall(struct stall *stall)
 {
@@ -61,23 +63,32 @@ static noinline int kspan_stall_sleep_spin(struct stall *stall)
 	return 0;
 }
 
-static noinline void kspan_stall_cheap(struct stall *stall)
+static noinline void kspan_stall_cheap(struct stall *stall, u64 unit_ns)
 {
-	burn(stall, BRANCH_UNIT_NS);
+	burn(stall, unit_ns);
 }
 
-static noinline void kspan_stall_dear(struct stall *stall)
+static noinline void kspan_stall_dear(struct stall *stall, u64 unit_ns)
 {
-	burn(stall, 3 * BRANCH_UNIT_NS);
+	burn(stall, 3 * unit_ns);
 }
 
-/* A fifth of the time is its own, a fifth one callee's and the rest the other's. */
+/*
+ * A fifth of the time is its own, a fifth one callee's and the rest the other's.
+ *
+ * The turns differ in length. If each took one sample period, every sample
+ * would fall in the same branch.
+ */
 static noinline int kspan_stall_branches(struct stall *stall)
 {
-	while (wants_another_turn(stall)) {
-		burn(stall, BRANCH_UNIT_NS);
-		kspan_stall_cheap(stall);
-		kspan_stall_dear(stall);
+	u64 unit_ns;
+	u32 turn;
+
+	for (turn = 0; wants_another_turn(stall); turn++) {
+		unit_ns = LEAST_BRANCH_UNIT_NS + jhash_1word(turn, 0) % BRANCH_UNIT_SPREAD_NS;
+		burn(stall, unit_ns);
+		kspan_stall_cheap(stall, unit_ns);
+		kspan_stall_dear(stall, unit_ns);
 	}
 	stall->measured_ns = elapsed_ns(stall);
 	return 0;
