@@ -60,6 +60,19 @@ impl MeanShares<'_> {
         self.sums.0.get(&function).map_or(0.0, |sum| sum / f64::from(self.records))
     }
 
+    /// The functions that are no strays.
+    fn main(self) -> BTreeSet<Name> {
+        self.sums.0.keys().copied().filter(|&function| self.of(function) >= LEAST_SHARE).collect()
+    }
+
+    /// Whether four fifths of the main functions are the same. They are counted and not weighed,
+    /// so that one stray sample cannot tip the answer.
+    fn has_mostly_the_same_functions(self, other: Self) -> bool {
+        let (ours, theirs) = (self.main(), other.main());
+        let in_both = 2 * ours.intersection(&theirs).count();
+        5 * in_both >= 4 * (ours.len() + theirs.len())
+    }
+
     /// The mean number of these functions in a sample.
     fn depth(self) -> f64 {
         self.sums.0.values().sum::<f64>() / f64::from(self.records.max(1))
@@ -135,8 +148,7 @@ impl Shape {
 
     /// The functions in its stacks that could be the culprit of another incident of its path.
     pub fn main_functions(&self) -> impl Iterator<Item = Name> {
-        let functions = self.callers.0.keys().chain(self.callees.0.keys()).copied();
-        functions.filter(|&function| self.passes_through(function))
+        self.callers().main().into_iter().chain(self.callees().main())
     }
 
     /// Whether each culprit is in the other's stacks. A culprit rests on a few samples, so incidents
@@ -161,7 +173,8 @@ impl Shape {
         // A culprit that does its own work has nothing below it, so the callers must decide alone.
         let are_leaves = self.callees().depth().max(other.callees().depth()) < 0.5;
         let is_inlined = self.passes_through(other.culprit) || other.passes_through(self.culprit);
-        let has_same_callers = callers >= 0.8 && self.callers().depth() >= 1.5;
+        let has_same_callers = self.callers().has_mostly_the_same_functions(other.callers())
+            && self.callers().depth() >= 1.5;
         let is_same_leaf = is_same_span && are_leaves && (is_inlined || has_same_callers);
 
         (joins_again || is_same_leaf || self.is_nested_with(other)).then_some(callers + callees)

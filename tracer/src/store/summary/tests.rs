@@ -164,6 +164,23 @@ fn a_renamed_or_inlined_function_is_not_new() {
     }
 }
 
+/// SHA-512 has these callers in Linux 6.12 and 7.3, of which exactly four fifths are the same.
+#[test]
+fn a_stray_sample_does_not_make_a_renamed_function_new() {
+    let stack = |step, rest| {
+        format!(
+            "__sys_sendmsg ___sys_sendmsg ____sys_sendmsg hash_sendmsg {step} crypto_sha512_update {rest}"
+        )
+    };
+    let old = stack("shash_ahash_update", "sha512_base_do_update *sha512_transform");
+    let renamed = "__sha512_update sha512_blocks_generic *sha512_block_generic";
+    let (usual, stray) =
+        (stack("shash_ahash_update", renamed), stack("shash_ahash_finup", renamed));
+    let mut new = incidents(NEW, &[&usual, &stray], 5);
+    new.iter_mut().for_each(|incident| incident.stacks[0].samples = 500);
+    assert_eq!(claim(&incidents(OLD, &[&old], 5), &new), Some(Same));
+}
+
 #[test]
 fn another_path_under_the_same_syscall_is_new() {
     for (old, new, release) in [
