@@ -125,10 +125,15 @@ pub fn run(options: &Options) -> Result<()> {
         if !boots.is_empty() {
             report.step("guest-list", || ensure_every_test_has_a_guest(native));
         }
-        let is_alone = boots.len() == 1;
-        for_each_at_once(&boots, GUESTS_AT_ONCE, |boot| {
-            report.step(boot.name, || tests.guest(boot, &builds, is_alone));
-        });
+        let is_only_guest = boots.len() == 1;
+        let boot = |boot: &&Boot| {
+            report.step(boot.name, || tests.guest(boot, &builds, is_only_guest));
+        };
+        // A guest with more CPUs keeps them all spinning, which would starve the CPUs of another.
+        let (large, usual): (Vec<&Boot>, Vec<&Boot>) =
+            boots.iter().partition(|boot| boot.cpus > guest::DEFAULT_CPUS);
+        large.iter().for_each(boot);
+        for_each_at_once(&usual, GUESTS_AT_ONCE, boot);
     }
     // It comes last because it replaces the binary that the others use.
     if options.names("install") || (options.only.is_empty() && options.test_filters.is_empty()) {
@@ -294,7 +299,7 @@ impl Tests<'_> {
         )
     }
 
-    fn guest(&self, boot: &Boot, builds: &Builds, is_alone: bool) -> Result<()> {
+    fn guest(&self, boot: &Boot, builds: &Builds, is_only_guest: bool) -> Result<()> {
         let native = builds.native;
         let names = self.select(matching(native.end_to_end("guest")?, boot.filters)?);
         if names.is_empty() {
@@ -314,7 +319,7 @@ impl Tests<'_> {
         if let Some(cpu) = boot.cpu {
             guest.cpu(cpu);
         }
-        if !is_alone {
+        if !is_only_guest {
             guest.label_output(boot.name);
         }
         if boot.single_threaded {
