@@ -74,6 +74,7 @@ impl Assembly {
                 lost_events: 0,
                 lost_ns: 0,
                 exits_hooked_ns: None,
+                held_from_ns: None,
                 kernel_release: kernel::release().into(),
                 preempt_model: "".into(),
                 name: kernel::host_name(),
@@ -145,6 +146,7 @@ impl Assembly {
             host.lost_ns = host.now_ns;
         }
         host.exits_hooked_ns = *self.status.exits_hooked_ns.lock();
+        host.held_from_ns = self.naming.held_from_ns();
         host.preempt_model = self.status.preemption.lock().model.as_str().into();
     }
 

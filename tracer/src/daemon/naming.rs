@@ -135,6 +135,11 @@ impl Naming {
         self.held.iter().any(|(_, held)| started_ns.is_none_or(|ns| held.span.started_ns == ns))
     }
 
+    /// The time of the oldest record that waits here.
+    pub fn held_from_ns(&self) -> Option<u64> {
+        self.held.front().map(|(_, record)| record.span.settled_ns)
+    }
+
     pub fn take_answer(&mut self, answer: Answer) {
         let Answer::Table(table) = answer else {
             self.max_hold = MAX_HOLD_FOR_SYMBOLS;

@@ -57,6 +57,8 @@ pub struct Host {
     pub lost_ns: u64,
     /// Since when every syscall exit has been seen, if they are seen now.
     pub exits_hooked_ns: Option<u64>,
+    /// The time of the oldest record that is being held back, if any is.
+    pub held_from_ns: Option<u64>,
     pub kernel_release: Arc<str>,
     pub preempt_model: Arc<str>,
     pub name: String,
@@ -182,7 +184,9 @@ impl Assembler {
 
     /// Finds whom the long spans hurt, and opens, updates or closes the `blocked` incidents.
     pub fn observe_scan(&mut self, scan: &Scan, host: &Host) -> Vec<Report> {
-        let chains = Chains::new(scan, self.occupants.running_at(scan.at_ns));
+        // A span whose samples are being held back has not gone quiet.
+        let heard_until_ns = host.held_from_ns.map_or(scan.at_ns, |ns| ns.min(scan.at_ns));
+        let chains = Chains::new(scan, self.occupants.running_at(heard_until_ns));
         let waiting = self.blocked.follow_waits(scan, &chains, self.judge.policy.limits.lockup_ns);
         self.charge_lock_waits(&waiting);
         if !scan.is_repeat {
