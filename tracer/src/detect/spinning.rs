@@ -1,5 +1,7 @@
 //! Telling from its stack that a running task only waits.
 
+use tracer_common::Kind;
+
 use crate::arch;
 use crate::incident::{Frame, WaitReason, bare_function};
 
@@ -38,9 +40,14 @@ const LEAVES: &[(&str, WaitReason)] = &[
 
 /// Whether a sample has found a task on its way back from an interrupt, or from a preemption by one.
 /// That says nothing of what the task itself is doing.
-pub fn is_resuming(stack: &[Frame]) -> bool {
+pub fn is_resuming(kind: Kind, stack: &[Frame]) -> bool {
+    // An interrupt's own stacks lead back to its entry, whatever it is doing.
+    let is_task = !matches!(kind, Kind::Hardirq | Kind::Softirq);
     stack.iter().any(|frame| {
-        matches!(bare_function(&frame.function), "irqentry_exit" | "preempt_schedule_irq")
+        let function = bare_function(&frame.function);
+        let mut entries = arch::frames(|frames| frames.interrupt_entries);
+        matches!(function, "irqentry_exit" | "preempt_schedule_irq")
+            || (is_task && entries.any(|entry| function.starts_with(entry)))
     })
 }
 
@@ -64,6 +71,12 @@ pub fn spin_reason(stack: &[Frame]) -> Option<WaitReason> {
 mod tests {
     use super::*;
     use crate::detect::profile::tests::frames;
+
+    #[test]
+    fn a_softirq_that_spins_is_not_on_its_way_back() {
+        let stack = frames("queued_spin_lock_slowpath net_rx_action handle_softirqs el1h_64_irq");
+        assert!(!is_resuming(Kind::Softirq, &stack));
+    }
 
     #[test]
     fn each_kind_of_wait_is_told_from_work() {

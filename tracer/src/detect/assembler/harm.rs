@@ -68,10 +68,7 @@ impl Assembler {
         if found.is_some() {
             spin.explained_ns = spin.until_ns;
         }
-        // The CPU has just answered, and the wait is about to end.
-        let is_ending =
-            spin.reason == WaitReason::Ipi && spin.until_ns <= spin.explained_ns + slack_ns;
-        let found = found.or_else(|| known.clone().filter(|_| is_ending));
+        let found = found.or_else(|| known.clone().filter(|_| spin.keeps_its_cause(slack_ns)));
         spin.cause = match (known, found) {
             (Some(known), Some(found)) if known.is_same_as(&found) => Some(known),
             (_, found) => found,

@@ -58,6 +58,16 @@ pub struct Spin {
 }
 
 impl Spin {
+    /// Whether its cause still stands, though its latest sample found no evidence of one. The cause
+    /// may have been interrupted, or may just have let go. A hypervisor can also delay the samples
+    /// of either CPU. So a cause stands for as long as it explains nearly all of the wait.
+    pub fn keeps_its_cause(&self, slack_ns: u64) -> bool {
+        const MOST_UNEXPLAINED_NS: u64 = 1_000_000_000;
+        let explained_for_ns = self.explained_ns.saturating_sub(self.first_sample_ns);
+        let leeway_ns = (explained_for_ns / 4).min(MOST_UNEXPLAINED_NS).max(slack_ns);
+        !self.is_ambiguous && self.until_ns <= self.explained_ns + leeway_ns
+    }
+
     pub fn waits_for(&self) -> WaitsFor {
         let Some(cause) = &self.cause else { return WaitsFor::unknown_cause(self.reason) };
         WaitsFor {
@@ -92,7 +102,7 @@ impl Spins {
         }
         let reason = spin_reason(&record.stack);
         self.count_missed_samples(record, reason, period_ns);
-        if record.stack.is_empty() || is_resuming(&record.stack) {
+        if record.stack.is_empty() || is_resuming(record.key.kind, &record.stack) {
             return None;
         }
         self.samples += 1;

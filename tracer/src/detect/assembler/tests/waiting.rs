@@ -199,6 +199,20 @@ fn the_last_reader_is_a_guess_and_is_not_named_once_it_has_left_the_kernel() {
 }
 
 #[test]
+fn a_running_reader_stays_the_holder_while_its_samples_are_held_back() {
+    let lock = Lock { reason: WaitReason::Rwsem, holder: Some(1), certain: false };
+    let tasks =
+        |_| vec![holder(1, Activity::Running), ScannedTask { lock: Some(lock), ..waiter(2, 1) }];
+    let mut bench = Bench::syscall();
+    bench.span.task = task(1);
+    bench.run(50, Event::Sample);
+    bench.host.held_from_ns = Some(bench.host.now_ns + 20 * MS);
+    assert_eq!(blocked(bench.scan(3, tasks), State::Open).task.tid, 1);
+    bench.host.held_from_ns = None;
+    blocked(bench.scan(1, tasks), State::Closed);
+}
+
+#[test]
 fn five_thousand_waiters_make_one_small_record() {
     let crowd =
         |_| (2..5002).map(|tid| waiter(tid, 1)).chain([holder(1, Activity::Throttled)]).collect();
@@ -301,6 +315,33 @@ fn a_span_that_has_been_preempted_holds_no_spinlock() {
 }
 
 #[test]
+fn a_spinner_does_not_page_while_a_few_samples_of_its_cause_are_missing() {
+    let with_a_gap = |span: Observation, at_ms| {
+        (span.cpu == 0 || !(22_000..22_200).contains(&at_ms)).then_some(span)
+    };
+    let incidents = Bench::syscall().run_altered(23_000, &[SPINNING, "holder root"], with_a_gap);
+    let mut lockups = incidents.iter().filter(|incident| incident.severity == Severity::Lockup);
+    assert!(lockups.clone().count() > 0 && lockups.all(|lockup| lockup.task.tid == 101));
+}
+
+#[test]
+fn a_cause_that_has_let_go_stands_only_if_it_explains_nearly_all_of_the_wait() {
+    for (held_ms, waited_ms, cause) in
+        [(900, 1100, Some(1)), (900, 1500, None), (9000, 10_500, None)]
+    {
+        let holds_until_then = |mut span: Observation, at_ms| {
+            if span.cpu == 1 && at_ms == held_ms {
+                span.event = Event::End;
+            }
+            (span.cpu == 0 || at_ms <= held_ms).then_some(span)
+        };
+        let stacks = [SPINNING, "holder root"];
+        let incidents = Bench::syscall().run_altered(waited_ms, &stacks, holds_until_then);
+        assert_eq!(cause_at_the_end(&incidents), cause, "{held_ms} of {waited_ms} ms");
+    }
+}
+
+#[test]
 fn a_span_that_spins_briefly_and_then_keeps_interrupts_off_is_no_victim() {
     let mut bench = Bench::syscall();
     bench.span.stack = frames(SPINNING);
@@ -316,15 +357,20 @@ fn a_span_that_spins_briefly_and_then_keeps_interrupts_off_is_no_victim() {
 
 #[test]
 fn a_return_from_an_interrupt_does_not_break_a_spin() {
-    let incidents =
-        Bench::syscall().run_altered(500, &[SPINNING, "holder root"], |mut span, at_ms| {
-            if span.cpu == 0 && at_ms == 240 {
-                span.stack =
-                    frames("finish_task_switch __schedule preempt_schedule_irq irqentry_exit a b");
-            }
-            Some(span)
-        });
-    assert_eq!(cause_at_the_end(&incidents), Some(1));
+    for way_back in [
+        "finish_task_switch __schedule preempt_schedule_irq irqentry_exit a b",
+        "handle_softirqs __irq_exit_rcu sysvec_apic_timer_interrupt asm_sysvec_apic_timer_interrupt a b",
+        "handle_softirqs __do_softirq irq_exit_rcu el1_interrupt el1h_64_irq_handler el1h_64_irq a b",
+    ] {
+        let incidents =
+            Bench::syscall().run_altered(500, &[SPINNING, "holder root"], |mut span, at_ms| {
+                if span.cpu == 0 && at_ms == 240 {
+                    span.stack = frames(way_back);
+                }
+                Some(span)
+            });
+        assert_eq!(cause_at_the_end(&incidents), Some(1), "{way_back}");
+    }
 }
 
 #[test]
