@@ -9,10 +9,14 @@ pub const SCAN_GAP_NS: f64 = 250e6;
 
 impl Record {
     /// The names of the victims that it lists as waiting for a lock or an answer.
+    ///
+    /// RCU's booster is left out. On PREEMPT_RT, it rightly comes to wait for any long holder of a
+    /// spinlock, but only if a grace period happens to be under way.
     pub fn victims(&self) -> Vec<&str> {
         let tasks = self.0["victims"]["tasks"].as_array().map_or(&[][..], Vec::as_slice);
         let waiting = tasks.iter().filter(|task| task["reason"] != "cpu");
-        waiting.map(|task| task["comm"].as_str().unwrap()).collect()
+        let names = waiting.map(|task| task["comm"].as_str().unwrap());
+        names.filter(|name| !name.starts_with("rcub/")).collect()
     }
 
     /// The longest wait among those.
