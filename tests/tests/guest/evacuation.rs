@@ -1,6 +1,7 @@
 //! A stall that cannot be preempted does not hold up its own report.
 
-use std::fs;
+use std::sync::mpsc;
+use std::{fs, thread};
 
 use kspan_tests::*;
 
@@ -41,4 +42,34 @@ fn threads_that_wait_behind_a_stall_are_moved_and_later_get_their_cpus_back() {
     drop(stall);
     kspan.await_record(&[("id", open.text("id")), ("state", "closed")]);
     wait_for("kspan to have both CPUs again", || (cpus_of(pid as i32) == "0-1").then_some(()));
+}
+
+#[test]
+fn a_stall_on_the_cpu_that_the_threads_were_moved_to_is_reported_too() {
+    Stall::load_module();
+    let kspan = Daemon::trace(&["--max-kernel-time=500ms"]);
+    let pid = kspan.process.0.id();
+    let _away = Stall::keep_test_away();
+    let (ready, is_ready) = mpsc::channel();
+    // A new process might need the CPU that the first stall holds, so a thread makes the second.
+    let second = thread::spawn(move || {
+        confine(0, &[Stall::CPU]);
+        ready.send(()).unwrap();
+        wait_for("kspan to leave the first CPU", || {
+            let sets = Vec::from_iter(threads(pid).iter().map(|(thread, _)| cpus_of(*thread)));
+            let is_done = sets.iter().all(|cpus| cpus != "0");
+            (is_done && cpus_of(pid as i32) == "1").then_some(())
+        });
+        fs::write("/proc/kspan_stall", "preempt_off 0").unwrap();
+    });
+    is_ready.recv().unwrap();
+    let _first = Running::workload("stall preempt_off 4000 --cpu 0");
+
+    let open = kspan.await_record_that("the second stall", |record| {
+        record.0["pid"] == std::process::id() && record.is(&[("trigger", "kernel_time")])
+    });
+    Stall::stop_all();
+    second.join().unwrap();
+    open.assert_is(&[("state", "open")]);
+    open.assert_frame("kspan_stall_preempt_off");
 }

@@ -60,7 +60,7 @@ impl Evacuation {
         for thread in affinity::threads()? {
             let is_this = |mover: &AtomicI32| mover.load(Relaxed) == thread.as_raw_pid();
             let cpus = match self.movers.iter().position(is_this) {
-                Some(parity) => &cpus_of_mover(parity as u32, free, nohz_full),
+                Some(parity) => &cpus_of_mover(parity as u32, &self.allowed, free, nohz_full),
                 None => free,
             };
             match affinity::confine(thread, cpus) {
@@ -83,10 +83,19 @@ pub fn warn_of(error: &io::Error) {
 }
 
 /// Where the mover for the CPUs of one parity waits. It is never forced onto an isolated CPU.
-fn cpus_of_mover(parity: u32, free: &BTreeSet<u32>, nohz_full: &BTreeSet<u32>) -> BTreeSet<u32> {
+///
+/// If no CPU on its far side is free, it may run anywhere. Confined to the free ones like the other
+/// threads, it would be caught with them by the next stall there, and nobody would be left to move
+/// them. Confined to a held one, it would keep kspan from ending.
+fn cpus_of_mover(
+    parity: u32,
+    allowed: &BTreeSet<u32>,
+    free: &BTreeSet<u32>,
+    nohz_full: &BTreeSet<u32>,
+) -> BTreeSet<u32> {
     let far_side = free.difference(nohz_full).copied().filter(|cpu| cpu % 2 != parity);
     let far_side: BTreeSet<_> = far_side.collect();
-    if far_side.is_empty() { free.clone() } else { far_side }
+    if far_side.is_empty() { allowed.clone() } else { far_side }
 }
 
 #[cfg(test)]
@@ -97,9 +106,10 @@ mod tests {
     fn a_mover_keeps_away_from_the_cpus_that_it_answers_for_if_it_can() {
         let all = BTreeSet::from([0, 1, 2, 3]);
         let none = BTreeSet::new();
-        assert_eq!(cpus_of_mover(0, &all, &none), [1, 3].into());
-        assert_eq!(cpus_of_mover(1, &all, &none), [0, 2].into());
-        assert_eq!(cpus_of_mover(0, &[0, 2].into(), &none), [0, 2].into());
-        assert_eq!(cpus_of_mover(0, &all, &[1, 2, 3].into()), all);
+        assert_eq!(cpus_of_mover(0, &all, &all, &none), [1, 3].into());
+        assert_eq!(cpus_of_mover(1, &all, &all, &none), [0, 2].into());
+        assert_eq!(cpus_of_mover(1, &all, &[1, 2, 3].into(), &none), [2].into());
+        assert_eq!(cpus_of_mover(0, &all, &[0, 2].into(), &none), all);
+        assert_eq!(cpus_of_mover(0, &all, &all, &[1, 2, 3].into()), all);
     }
 }
