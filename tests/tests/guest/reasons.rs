@@ -7,7 +7,9 @@ use kspan_tests::*;
 fn count_in_reason(records: &[Record], syscall: &str, words: &str) -> usize {
     let is_explained =
         |record: &&Record| record.is(&[("name", syscall)]) && record.0["why"].is_string();
-    let record = records.iter().rfind(is_explained).unwrap_or_else(|| panic!("{records:#?}"));
+    // Records are not written in order if one of them has to wait for symbols.
+    let last = records.iter().filter(is_explained).max_by_key(|record| record.text("started_at"));
+    let record = last.unwrap_or_else(|| panic!("{records:#?}"));
     assert!(record.text("why").contains(words), "{record:?}");
     let (_, rest) = record.text("why").split_once(words).unwrap();
     rest.split(' ').next().unwrap().parse().unwrap()
