@@ -93,10 +93,16 @@ fn kspan_callback_entry(context: BtfTracePointContext) -> u32 {
     0
 }
 
-/// It does not stand in for a late sampler, which is one of the next callbacks. After a soft timer
-/// it finds no interrupt open.
+/// A sampler that is merely due is one of the next callbacks, so this stands in only for one that is
+/// overdue. That one would come too late: the end of this callback hides how long the task kept
+/// interrupts off, if an earlier sample has left a span open. After a soft timer, no interrupt is open.
 #[raw_tracepoint]
 fn kspan_callback_exit(context: RawTracePointContext) -> u32 {
-    on_this_cpu(&context, |cpu, kernel| cpu.exit_hardirq(kernel));
+    on_this_cpu(&context, |cpu, kernel| {
+        if cpu.needs_stand_in() && cpu.sampler.overdue_ns(cpu.hardirq.entered_ns) != 0 {
+            sampler::stand_in(&context, cpu, kernel);
+        }
+        cpu.exit_hardirq(kernel);
+    });
     0
 }

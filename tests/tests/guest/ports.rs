@@ -73,3 +73,21 @@ fn run_queue_waits_agree_with_schedstat() {
     let allowed = 0.99 * involuntary - yields..=1.01 * involuntary;
     assert!(allowed.contains(&preemptions), "{preemptions} and {yields} yields against {truth:?}");
 }
+
+/// Without a hook on syscalls, only the late sample shows such a stall. In about one stall of
+/// seven, an earlier sample has left another span of the same task open, so this takes many.
+#[test]
+fn each_of_many_stalls_with_interrupts_off_is_reported() {
+    Stall::load_module();
+    let kspan = Daemon::trace(&["--max-kernel-time=300ms", "--comm=ks-stall"]);
+    for _ in 0..25 {
+        let stall = Stall::start("irqs_off", 450);
+        let pid = stall.pid();
+        stall.finish();
+        let incident = kspan.await_record_that("the stall", |record| {
+            record.0["pid"] == pid && record.is(&[("name", "write"), ("state", "closed")])
+        });
+        incident.assert_is(&[("trigger", "no_ticks")]);
+        incident.assert_frame("kspan_stall_irqs_off");
+    }
+}
