@@ -59,12 +59,16 @@ fn each_thread_is_unprivileged_and_keeps_only_the_capabilities_of_its_work() {
 }
 
 #[test]
-fn every_thread_is_moved_off_a_cpu_that_a_stall_holds() {
+fn every_thread_but_one_mover_is_moved_off_a_cpu_that_a_stall_holds() {
     let unit = Unit::running();
     // Nothing else wants that CPU, so the stall is hardly ever preempted.
     let _stall = Running::workload("endless --cpu 1");
-    wait_for("every thread to leave the stalled CPU", || {
-        threads(unit.pid()).iter().all(|thread| thread["Cpus_allowed_list"] == "0").then_some(())
+    wait_for("the threads to leave the stalled CPU", || {
+        let mut others = threads(unit.pid());
+        others.retain(|thread| thread["Cpus_allowed_list"] != "0");
+        // That mover must stay free to answer a stall on the CPU that the rest are now on.
+        let [mover] = &others[..] else { return None };
+        (mover["Name"] == "kspan-mover" && mover["Cpus_allowed_list"] == "0-1").then_some(())
     });
 }
 
