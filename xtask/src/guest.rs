@@ -6,6 +6,7 @@
 mod initramfs;
 mod monitor;
 mod qemu;
+mod qmp;
 pub mod stale_breakpoint;
 pub mod systemd;
 
@@ -20,6 +21,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use self::monitor::Machine;
+use self::stale_breakpoint::StaleBreakpoint;
 use crate::arch::Arch;
 use crate::kernel::{Kernel, Model};
 use crate::{cache, files, module, process, workspace};
@@ -179,21 +181,20 @@ impl Guest {
         let mut qemu = self.machine(model, control)?;
         connect_terminal(&mut qemu, control, command.is_empty());
         qemu.stderr(fs::File::create(control.join("qemu.log"))?);
-        let outcome =
-            Machine::start(&mut qemu)?.watch(&control.join("status"), self.timeout, self.label);
+        let may_meet_stale_breakpoint = self.kernel.arch == Arch::Amd64 && !self.single_threaded;
+        let machine = Machine::start(&mut qemu)?;
+        let outcome = machine.watch(control, may_meet_stale_breakpoint, self.timeout, self.label);
         outcome.map_err(|error| {
             let log = |name| fs::read(control.join(name)).unwrap_or_default();
             let logs = [log("console.log"), log("qemu.log")].concat();
+            let is_stale = error.is::<StaleBreakpoint>()
+                || stale_breakpoint::is_on(&String::from_utf8_lossy(&logs));
             let error = anyhow!(
                 "the guest with kernel {} failed: {error:#}. The end of its console:\n{}",
                 self.kernel.name,
                 process::tail(&logs),
             );
-            if stale_breakpoint::is_on(&String::from_utf8_lossy(&logs)) {
-                error.context(stale_breakpoint::StaleBreakpoint)
-            } else {
-                error
-            }
+            if is_stale { error.context(StaleBreakpoint) } else { error }
         })
     }
 
@@ -219,6 +220,9 @@ impl Guest {
             .arg(control.join("initramfs"))
             .arg("-append")
             .arg(format!("{BOOT_ARGUMENTS} {platform_arguments}{preempt}{online}{extra}"));
+        let socket = option_value(&control.join(qmp::SOCKET));
+        qemu.args(["-qmp", &format!("unix:{socket},server=on,wait=off")]);
+        qemu.arg("-D").arg(control.join(stale_breakpoint::TRAP_LOG));
 
         let share = self.share.clone().unwrap_or_else(|| control.join("share"));
         files::make_folder(&share)?;

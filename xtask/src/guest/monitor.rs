@@ -8,12 +8,15 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::Outcome;
+use super::stale_breakpoint::{self, StaleBreakpoint};
 use crate::files;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A guest that has printed nothing for this long is checked for a [`stale_breakpoint`].
+const SUSPECT_SILENCE: Duration = Duration::from_secs(30);
 /// Followed by milliseconds at the end of a line, this asks the host to freeze the guest.
 const PAUSE_MARK: &str = "@@pause ";
 
@@ -36,18 +39,22 @@ impl Machine {
         Ok(Self { qemu })
     }
 
-    /// Waits for the guest to write its command's exit status to `status_file`.
+    /// Waits for the guest to write its command's exit status into the folder `control`.
     pub fn watch(
         mut self,
-        status_file: &Path,
+        control: &Path,
+        may_meet_stale_breakpoint: bool,
         timeout: Option<Duration>,
         label: Option<&'static str>,
     ) -> Result<Outcome> {
+        let status_file = control.join("status");
         let started = Instant::now();
+        let mut last_sign_of_life = started;
         let (chunks, keep_open) = self.read_output();
         let mut transcript = Transcript { label, ..Transcript::default() };
         while !status_file.exists() {
             if let Ok(chunk) = chunks.recv_timeout(POLL_INTERVAL) {
+                last_sign_of_life = Instant::now();
                 for pause in transcript.relay(&chunk)? {
                     self.pause(pause);
                 }
@@ -56,6 +63,9 @@ impl Machine {
                     bail!("it panicked or shut down before its command ended");
                 }
                 bail!("QEMU failed ({status})");
+            } else if may_meet_stale_breakpoint && last_sign_of_life.elapsed() > SUSPECT_SILENCE {
+                ensure!(!stale_breakpoint::is_trapping(control)?, StaleBreakpoint);
+                last_sign_of_life = Instant::now();
             }
             if let Some(timeout) = timeout.filter(|&limit| started.elapsed() > limit) {
                 bail!("it was still running after {} s", timeout.as_secs());
@@ -68,7 +78,7 @@ impl Machine {
         for chunk in chunks {
             transcript.relay(&chunk)?;
         }
-        let status = String::from_utf8(files::read(status_file)?)?;
+        let status = String::from_utf8(files::read(&status_file)?)?;
         Ok(Outcome {
             status: status.trim().parse().context("its exit status is garbled")?,
             output: String::from_utf8_lossy(&transcript.bytes).into_owned(),
