@@ -73,5 +73,13 @@ fn every_stall_is_found_and_nothing_else() {
         kspan.await_record(&[("id", open.text("id")), ("state", "closed")]);
     }
     drop(load);
-    assert_no_alarm(&pauses.unexplained(kspan.stop()), |record| !record.has_frame("kspan_stall_"));
+    let records = pauses.unexplained(kspan.stop());
+    // On RT, RCU's booster may spin behind the softirq. Such a victim must have named its stall.
+    let is_stall = |record: &Record| record.has_frame("kspan_stall_");
+    let names_a_stall = |record: &&Record| {
+        let cause = &record.waits_for()["incident"];
+        records.iter().any(|stall| is_stall(stall) && cause == stall.text("id"))
+    };
+    let victims: Vec<_> = records.iter().filter(names_a_stall).map(|v| v.text("id")).collect();
+    assert_no_alarm(&records, |record| !is_stall(record) && !victims.contains(&record.text("id")));
 }
