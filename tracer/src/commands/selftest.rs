@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::time::{ClockId, clock_gettime};
@@ -21,6 +21,8 @@ use crate::text::units::{nanos, readable};
 const STALL: Duration = Duration::from_millis(400);
 /// Without hooks, the start and the end of the call go unseen, and must be a small part of it.
 const SAMPLED_STALL: Duration = Duration::from_millis(1500);
+/// How long the record of the call's end may take to arrive.
+const PATIENCE: Duration = Duration::from_secs(5);
 const BUFFER_BYTES: usize = 2 << 20;
 const MAX_PIECES: usize = 1023;
 
@@ -51,13 +53,24 @@ pub fn run(command: &Selftest) -> Result<ExitCode> {
 
     let length = if config.features.syscalls_on_demand { SAMPLED_STALL } else { STALL };
     let stalled = std::thread::Builder::new().name(name).spawn(move || stall(length))?.join();
+    // Without hooks, the call's end is seen only at its thread's next sample or switch, which can
+    // come after the join. Stopping before then would abandon the incident.
+    let deadline = Instant::now() + PATIENCE;
+    let arrivals = std::iter::from_fn(|| reported.recv_deadline(deadline).ok());
+    let mut records = Vec::new();
+    for incident in arrivals.filter(|incident| incident.name == "readv") {
+        let is_last = incident.state == State::Closed;
+        records.push(incident);
+        if is_last {
+            break;
+        }
+    }
     watchdog.stop();
     let cpu_ns = nanos(stalled.ok().context("the test thread failed")??);
-    let records: Vec<_> = reported.try_iter().filter(|incident| incident.name == "readv").collect();
-    let closed = records.iter().rfind(|incident| incident.state == State::Closed);
-    let closed = closed.with_context(|| {
+    let closed = records.last().with_context(|| {
         format!("a syscall of {} was not reported; run `kspan check`", readable(cpu_ns))
     })?;
+    ensure!(closed.state == State::Closed, "the syscall's end was not seen; run `kspan check`");
     stdout::write(text::report(closed))?;
 
     let live =
