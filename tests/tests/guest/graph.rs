@@ -258,12 +258,15 @@ mod thorough {
         let _endless = Stall::start("branches", 0);
         let open = daemon.await_record(&[("trigger", "kernel_time"), ("state", "open")]);
         perform("getrandom 32 --name ks-stall --cpu 0");
-        // While the newer incident is open too, it rightly comes first.
-        let list = wait_for("a newer incident that has closed", || {
-            Some(daemon.get("/incidents?limit=1&kind=syscall").1)
-                .filter(|list| list.contains("getrandom") && list.contains("badge closed"))
+        daemon.await_record(&[("name", "getrandom"), ("state", "closed")]);
+        // A newer incident rightly comes first while it is open. The workload's exit can be one too.
+        let list = wait_for("the newer incidents to close", || {
+            Some(daemon.get("/incidents?limit=1&kind=syscall").1).filter(|list| {
+                list.matches("badge open").count() == 1 && list.contains("badge closed")
+            })
         });
-        assert!(list.find(open.text("id")).unwrap() < list.find("getrandom").unwrap(), "{list}");
+        let closed_at = list.find("badge closed").unwrap();
+        assert!(list.find(open.text("id")).unwrap() < closed_at, "{list}");
         let route = format!("/incidents/{}/json", open.text("id"));
         let is_longer =
             || Record::parse(&daemon.get(&route).1).number("kernel_ns") > open.number("kernel_ns");
