@@ -1,6 +1,7 @@
 //! `kspan selftest`: one harmless long syscall, from hook to report.
 
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -52,7 +53,10 @@ pub fn run(command: &Selftest) -> Result<ExitCode> {
     watchdog.warn_of_blind_spots();
 
     let length = if config.features.syscalls_on_demand { SAMPLED_STALL } else { STALL };
-    let stalled = std::thread::Builder::new().name(name).spawn(move || stall(length))?.join();
+    // On a slow machine these trials are long calls too, so the watched thread does not make them.
+    let each = read_random(1)?.min(read_random(1)?).min(read_random(1)?);
+    let pieces = (length.div_duration_f64(each).ceil() as usize).clamp(1, MAX_PIECES);
+    let stalled = std::thread::Builder::new().name(name).spawn(move || read_random(pieces))?.join();
     // Without hooks, the call's end is seen only at its thread's next sample or switch, which can
     // come after the join. Stopping before then would abandon the incident.
     let deadline = Instant::now() + PATIENCE;
@@ -95,27 +99,18 @@ pub fn run(command: &Selftest) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Reads random bytes into one small buffer, many times over in a single call, and returns that call's CPU time.
-fn stall(length: Duration) -> Result<Duration> {
+/// Fills one small buffer with random bytes `pieces` times in a single call, and returns that
+/// call's CPU time.
+fn read_random(pieces: usize) -> Result<Duration> {
     let random = File::open("/dev/urandom").context("cannot open /dev/urandom")?;
     let mut buffer = vec![1u8; BUFFER_BYTES];
-    let mut read = |pieces: usize| {
-        let piece = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        let pieces = vec![piece; pieces];
-        let started = thread_cpu_time();
-        // SAFETY: every piece is the buffer, which is ours and outlives the call.
-        let read = unsafe {
-            libc::readv(
-                std::os::fd::AsRawFd::as_raw_fd(&random),
-                pieces.as_ptr(),
-                pieces.len() as i32,
-            )
-        };
-        ensure!(read > 0, "cannot read /dev/urandom: {}", std::io::Error::last_os_error());
-        Ok(thread_cpu_time() - started)
-    };
-    let each = read(1)?.min(read(1)?).min(read(1)?);
-    read((length.div_duration_f64(each).ceil() as usize).clamp(1, MAX_PIECES))
+    let piece = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let pieces = vec![piece; pieces];
+    let started = thread_cpu_time();
+    // SAFETY: every piece is the buffer, which is ours and outlives the call.
+    let read = unsafe { libc::readv(random.as_raw_fd(), pieces.as_ptr(), pieces.len() as i32) };
+    ensure!(read > 0, "cannot read /dev/urandom: {}", std::io::Error::last_os_error());
+    Ok(thread_cpu_time() - started)
 }
 
 fn thread_cpu_time() -> Duration {
