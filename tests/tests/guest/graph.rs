@@ -262,7 +262,7 @@ mod thorough {
         // A newer incident rightly comes first while it is open. The workload's exit can be one too.
         let list = wait_for("the newer incidents to close", || {
             Some(daemon.get("/incidents?limit=1&kind=syscall").1).filter(|list| {
-                list.matches("badge open").count() == 1 && list.contains("badge closed")
+                list.matches(">open</span>").count() == 1 && list.contains("badge closed")
             })
         });
         let closed_at = list.find("badge closed").unwrap();
