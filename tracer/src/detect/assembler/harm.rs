@@ -29,6 +29,7 @@ impl Assembler {
         // A spinlock records no holder. But the holder cannot be preempted, so it must have been
         // running on another CPU for all of the wait. The same goes for a spin on a sleeping lock.
         let mut suspects = self.occupants.iter().filter(|other| {
+            let from_ns = spin.holder_must_run_from_ns(other.key);
             let is_poller = self.tracks.get(&other.key).is_some_and(Track::is_pardoned);
             // No record tells of a preemption, but then the CPU's samples are no longer the span's.
             let is_still_there =
@@ -39,7 +40,7 @@ impl Assembler {
                 && !other.is_spinning
                 && !is_poller
                 && is_still_there
-                && other.covers(spin.first_sample_ns, spin.until_ns, slack_ns)
+                && other.covers(from_ns, spin.until_ns, slack_ns)
         });
         let suspect = suspects.next();
         let has_rival = suspects.next().is_some();

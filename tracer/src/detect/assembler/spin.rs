@@ -68,6 +68,15 @@ impl Spin {
         !self.is_ambiguous && self.until_ns <= self.explained_ns + leeway_ns
     }
 
+    /// From when `span` must have had its CPU, if it is to be the holder. The holder of a sleeping
+    /// lock can be preempted so briefly that the spinner does not notice. So a span that has been
+    /// found to be that holder only has to go on from where the evidence stopped.
+    pub fn holder_must_run_from_ns(&self, span: SpanKey) -> u64 {
+        let is_sleeping_lock = matches!(self.reason, WaitReason::Mutex | WaitReason::Rwsem);
+        let is_known = self.cause.as_ref().is_some_and(|cause| cause.span == Some(span));
+        if is_sleeping_lock && is_known { self.explained_ns } else { self.first_sample_ns }
+    }
+
     pub fn waits_for(&self) -> WaitsFor {
         let Some(cause) = &self.cause else { return WaitsFor::unknown_cause(self.reason) };
         WaitsFor {

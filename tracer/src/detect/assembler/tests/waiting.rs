@@ -315,6 +315,28 @@ fn a_span_that_has_been_preempted_holds_no_spinlock() {
 }
 
 #[test]
+fn a_brief_preemption_clears_a_span_of_holding_a_spinlock_but_not_a_mutex() {
+    const PREEMPTED_AT_MS: u64 = 410;
+    const ON_A_MUTEX: &str = "rt_mutex_slowlock_block root";
+    for (spinning, away_ms, cause) in
+        [(ON_A_MUTEX, 1, Some(1)), (ON_A_MUTEX, 160, None), (SPINNING, 1, None)]
+    {
+        let back_at_ms = PREEMPTED_AT_MS + away_ms;
+        let preempt = |mut span: Observation, at_ms: u64| {
+            if span.cpu == 1 && at_ms > PREEMPTED_AT_MS {
+                span.times.unpreempted_ns = at_ms.checked_sub(back_at_ms)? * MS;
+                span.times.runqueue_ns = away_ms * MS;
+                span.times.current.kernel_ns -= away_ms * MS;
+                span.times.total = span.times.current;
+            }
+            Some(span)
+        };
+        let incidents = Bench::syscall().run_altered(900, &[spinning, "holder root"], preempt);
+        assert_eq!(cause_at_the_end(&incidents), cause, "{spinning}, away for {away_ms} ms");
+    }
+}
+
+#[test]
 fn a_spinner_does_not_page_while_a_few_samples_of_its_cause_are_missing() {
     let with_a_gap = |span: Observation, at_ms| {
         (span.cpu == 0 || !(22_000..22_200).contains(&at_ms)).then_some(span)
