@@ -13,7 +13,7 @@ mod assembly;
 mod decode;
 mod evacuation;
 pub mod health;
-mod memory;
+pub mod memory;
 pub mod metrics;
 mod naming;
 mod pods;

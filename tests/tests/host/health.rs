@@ -56,6 +56,18 @@ fn no_map_allocates_as_it_fills() {
 }
 
 #[test]
+fn the_daemon_declines_huge_pages_but_a_traced_command_keeps_them() {
+    let setting = |status: String| {
+        status.lines().find_map(|line| line.strip_prefix("THP_enabled:\t")).unwrap().to_owned()
+    };
+    let setting_of = |pid| setting(std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap());
+    let daemon = Daemon::run(&["--comm=ks-nobody"]);
+    assert_eq!(setting_of(daemon.process.0.id()), "0");
+    let traced = succeed(&mut kspan(&["trace", "--", "cat", "/proc/self/status"]));
+    assert_eq!(setting(traced), setting_of(std::process::id()));
+}
+
+#[test]
 fn twenty_thousand_threads_are_all_tracked_and_leave_room_when_they_end() {
     let kspan = Daemon::run(&["--comm=ks-nobody"]);
     let waits =

@@ -10,7 +10,7 @@ use super::stop::Stop;
 use crate::config::{Config, DaemonFlags, WatchFlags};
 use crate::daemon::sinks::output::{self, Destination};
 use crate::daemon::sinks::{self, Sink, journal, kmsg};
-use crate::daemon::{Options, Recent, Watchdog, systemd};
+use crate::daemon::{Options, Recent, Watchdog, memory, systemd};
 use crate::kernel::privileges;
 use crate::policy::Policy;
 use crate::text::diagnostics;
@@ -27,6 +27,7 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self) -> Result<ExitCode> {
+        memory::decline_huge_pages();
         let config = Config::load(&self.flags, &self.daemon)?;
         let mut stop = Stop::catch()?;
         let hangups = signal(SignalKind::hangup()).context("cannot catch SIGHUP")?;

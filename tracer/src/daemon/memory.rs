@@ -19,3 +19,12 @@ pub fn release_free_memory() {
         libc::malloc_trim(0)
     };
 }
+
+/// Keeps the daemon out of transparent huge pages. Where they are always on, khugepaged would fill
+/// the holes that `release_free_memory` leaves, and so take that memory again.
+///
+/// Children inherit this, so it is not for a command that starts the user's own program.
+pub fn decline_huge_pages() {
+    // If a sandbox refuses the call, the daemon only takes a few megabytes more.
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
+}
