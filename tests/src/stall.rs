@@ -74,6 +74,7 @@ impl Stall {
 
     /// Waits for the end, and returns what the module measured: `true_ns`, and for a stall that is
     /// one spin, its `undisturbed_ns` and `runqueue_ns`. `tests/module/stall.h` explains them.
+    /// `writer_wait_ns` is the run-queue wait of `ks-stall` over its whole call, from schedstat.
     pub fn times(mut self) -> Record {
         self.0.take().unwrap().result()
     }

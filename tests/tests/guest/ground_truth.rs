@@ -22,6 +22,19 @@ fn is_bystander(record: &Record, pauses: &PauseDetector) -> bool {
     is_pause || (waits && record.number("cpu") != f64::from(Stall::CPU))
 }
 
+/// The part of an incident's run-queue wait that fell outside the spin that the module times.
+///
+/// A call that kept interrupts or preemption off is often preempted as soon as it turns them on, and
+/// it then waits for every task that it held up. Such a wait counts only as far as schedstat confirms it.
+fn wait_outside_spin_ns(incident: &Record, truth: &Record) -> f64 {
+    // In any other kind of span, the task that spins is not the writer.
+    if !incident.is(&[("kind", "syscall")]) {
+        return 0.0;
+    }
+    let confirmed_ns = incident.number("runqueue_ns").min(truth.number("writer_wait_ns"));
+    (confirmed_ns - truth.number("runqueue_ns")).max(0.0)
+}
+
 /// Checks that the stall's time is all there, and that each part is filed under the right name.
 #[track_caller]
 fn assert_times(incident: &Record, truth: &Record, pauses: &PauseDetector, context: &str) {
@@ -38,7 +51,8 @@ fn assert_times(incident: &Record, truth: &Record, pauses: &PauseDetector, conte
         incident.number("unsampled_ns").min(pauses.paused_ns(incident) as f64)
     };
     let percent = 5.0 + 100.0 * (unseen_ns + paused_ns) / true_ns;
-    assert_within(percent, parts.iter().sum(), true_ns, context);
+    let spin_ns = parts.iter().sum::<f64>() - wait_outside_spin_ns(incident, truth);
+    assert_within(percent, spin_ns, true_ns, context);
 
     // The sum is right, so a least value for two of the parts also caps the others. The module
     // cannot do better, since an interrupt looks to it like a pause by the host, which is kernel time.

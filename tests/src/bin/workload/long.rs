@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::scheduler::run_queue_wait_ns;
 use crate::sys::{self, MIB, call};
 
 /// The thread's CPU time and preemptions in `body`, and its wait for a CPU.
@@ -222,10 +223,17 @@ pub fn huge_fault() -> Value {
 
 pub fn stall(context: &str, ms: usize) -> Value {
     const CONTROL: &str = "/proc/kspan_stall";
+    let earlier_wait_ns = run_queue_wait_ns();
     fs::write(CONTROL, format!("{context} {ms}")).unwrap();
+    let writer_wait_ns = run_queue_wait_ns() - earlier_wait_ns;
     let line = fs::read_to_string(CONTROL).unwrap();
     let times: Vec<u64> = line.split_whitespace().map(|word| word.parse().unwrap()).collect();
-    json!({ "true_ns": times[0], "undisturbed_ns": times[1], "runqueue_ns": times[2] })
+    json!({
+        "true_ns": times[0],
+        "undisturbed_ns": times[1],
+        "runqueue_ns": times[2],
+        "writer_wait_ns": writer_wait_ns,
+    })
 }
 
 /// Calls of `getrandom` that each take at least about this long, on any machine.

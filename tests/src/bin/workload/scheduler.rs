@@ -17,15 +17,21 @@ fn usage() -> libc::rusage {
     usage
 }
 
+/// How long this thread has waited for a CPU so far, by the kernel's own count.
+pub fn run_queue_wait_ns() -> u64 {
+    let schedstat = fs::read_to_string("/proc/thread-self/schedstat").unwrap();
+    schedstat.split(' ').nth(1).unwrap().parse().unwrap()
+}
+
 /// The kernel's own accounts of this thread.
 pub struct Accounts([(&'static str, u64); 4]);
 
 impl Accounts {
     pub fn read() -> Self {
-        let schedstat = fs::read_to_string("/proc/thread-self/schedstat").unwrap();
+        let wait_ns = run_queue_wait_ns();
         let usage = usage();
         Self([
-            ("wait_ns", schedstat.split(' ').nth(1).unwrap().parse().unwrap()),
+            ("wait_ns", wait_ns),
             ("sleeps", usage.ru_nvcsw as u64),
             ("involuntary", usage.ru_nivcsw as u64),
             ("faults", (usage.ru_minflt + usage.ru_majflt) as u64),
