@@ -15,7 +15,7 @@ use self::samples::Samples;
 use crate::arch::Arch;
 use crate::binaries::{Binaries, KspanChoice};
 use crate::debian::{Archive, TOOLS_SUITE};
-use crate::guest::Guest;
+use crate::guest::{Guest, stale_breakpoint};
 use crate::kernel::{Kernel, Model};
 use crate::{cache, files, process, workspace};
 
@@ -154,7 +154,8 @@ impl Meter<'_> {
             guest.env(name, value);
         }
         let script = format!(r#""$0" {words} >"$KSPAN_GUEST_SHARE/guest.txt""#);
-        let outcome = guest.run(&["sh", "-c", &script, &self.program.to_string_lossy()])?;
+        let command = ["sh", "-c", &script, &self.program.to_string_lossy()];
+        let outcome = stale_breakpoint::outlast(|| guest.run(&command))?;
         anyhow::ensure!(outcome.status == 0, "`meter {words}` failed in its guest");
         let path = self.folder.join("guest.txt");
         let lines = String::from_utf8(files::read(&path)?)?;
