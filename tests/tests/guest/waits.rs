@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::process::Command;
 
 use kspan_tests::*;
 
@@ -75,6 +76,16 @@ fn sleepers_name_the_holder_of_a_mutex_or_an_rwsem() {
         assert_eq!(span.victims(), ["ks-victim"; 3], "{span:?}");
     }
     assert_eq!(blocked_incidents(&kspan.stop()).len(), 2);
+}
+
+#[test]
+fn sleepers_name_a_holder_as_running_though_each_scan_takes_its_cpu() {
+    Stall::load_module();
+    let mut command = Command::new("taskset");
+    command.args(["--cpu-list", &Stall::CPU.to_string(), &variable("KSPAN_BIN")]);
+    let kspan = Daemon::start(command.args(["trace", "--format=json", LIMIT]));
+    let closed = assert_holder_is_named(&kspan, "hold_mutex", "wait_mutex", "mutex");
+    closed.assert_is(&[("holder_state", "running")]);
 }
 
 #[test]

@@ -22,10 +22,6 @@ impl Scan {
     /// Makes this a scan of `now_ns`. None of its waiters must have woken since. Giving up a lock
     /// wakes one, so their holders are then the same too.
     pub fn repeat_at(&mut self, now_ns: u64) {
-        let passed_ns = now_ns.saturating_sub(self.at_ns);
-        for each in self.tasks.iter_mut().filter(|each| each.activity == Activity::Running) {
-            each.cpu_ns += passed_ns;
-        }
         self.at_ns = now_ns;
         self.is_repeat = true;
     }
@@ -38,6 +34,14 @@ impl Scan {
             wants_cpu && is_other && each.cpu == preempted.cpu
         });
         rivals.min_by_key(|rival| (rival.activity != Activity::Running, rival.queued_ns))
+    }
+
+    /// Whether kspan has a preempted task's CPU, and no other task wants it.
+    pub fn is_kspan_the_only_rival_of(&self, preempted: &ScannedTask) -> bool {
+        let has_its_cpu =
+            |each: &ScannedTask| each.activity == Activity::Running && each.cpu == preempted.cpu;
+        self.tasks.iter().any(|each| each.is_kspan && has_its_cpu(each))
+            && self.rival_of(preempted).is_none()
     }
 }
 

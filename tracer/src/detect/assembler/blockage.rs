@@ -23,6 +23,9 @@ pub struct Blockage {
     /// The time of the first scan, and the task's CPU time then.
     first_scan_ns: u64,
     first_cpu_ns: u64,
+    /// The time from then to the last scan that was no repeat, and how much of it the task ran.
+    measured_ns: u64,
+    ran_ns: u64,
     /// How many scans found the holder in each state, and the state at the last.
     state_counts: [u32; HolderState::COUNT],
     last_state: HolderState,
@@ -36,15 +39,6 @@ pub struct Blockage {
     concerned: Vec<Task>,
     scans: u32,
     raised: Option<(Raised, Verdict)>,
-}
-
-fn state_of(holder: &ScannedTask) -> HolderState {
-    match holder.activity {
-        Activity::Running => HolderState::Running,
-        Activity::Runnable => HolderState::Preempted,
-        Activity::Throttled => HolderState::Throttled,
-        Activity::Uninterruptible | Activity::Asleep => HolderState::Asleep,
-    }
 }
 
 impl Blockage {
@@ -73,6 +67,8 @@ impl Blockage {
             is_sampled: false,
             first_scan_ns: now_ns,
             first_cpu_ns: subject.cpu_ns,
+            measured_ns: 0,
+            ran_ns: 0,
             state_counts: [0; HolderState::COUNT],
             last_state: HolderState::Unknown,
             state: HolderState::Unknown,
@@ -100,6 +96,8 @@ impl Blockage {
         if is_same_task && !scan.is_repeat {
             self.samples.add(&subject.stack);
             self.span.cpu = subject.cpu;
+            self.measured_ns = scan.at_ns.saturating_sub(self.first_scan_ns);
+            self.ran_ns = subject.cpu_ns.saturating_sub(self.first_cpu_ns);
             self.note_state(root, subject, scan, chains);
         }
         if self.raised.is_none() {
@@ -114,9 +112,23 @@ impl Blockage {
             self.concerned =
                 all.filter(|each| each.is_wanted).map(|each| each.task.clone()).collect();
         }
-        let ran_ns =
-            if is_same_task { subject.cpu_ns.saturating_sub(self.first_cpu_ns) } else { 0 };
-        self.divide_time(scan.at_ns, ran_ns);
+        self.divide_time(scan.at_ns);
+    }
+
+    /// There may be only one or two scans before the incident is raised, and each needs a CPU. So a
+    /// holder that is found on a run queue counts as running if it only made way for the scan, or if
+    /// its CPU time shows that it runs for most of the time.
+    fn state_of(&self, holder: &ScannedTask, scan: &Scan) -> HolderState {
+        let mostly_runs = self.ran_ns > self.measured_ns / 2;
+        match holder.activity {
+            Activity::Running => HolderState::Running,
+            Activity::Runnable if mostly_runs || scan.is_kspan_the_only_rival_of(holder) => {
+                HolderState::Running
+            }
+            Activity::Runnable => HolderState::Preempted,
+            Activity::Throttled => HolderState::Throttled,
+            Activity::Uninterruptible | Activity::Asleep => HolderState::Asleep,
+        }
     }
 
     fn note_state(&mut self, root: Root, subject: &ScannedTask, scan: &Scan, chains: &Chains) {
@@ -131,7 +143,7 @@ impl Blockage {
         });
         self.last_state = match root {
             Root::Unknown(_) => HolderState::Unknown,
-            _ => state_of(subject),
+            _ => self.state_of(subject, scan),
         };
         self.state_counts[self.last_state as usize] += 1;
         if self.state_counts[self.last_state as usize] >= self.state_counts[self.state as usize] {
@@ -144,17 +156,17 @@ impl Blockage {
         }
     }
 
-    /// Divides the wall time by what the task did. Only `ran_ns` is measured, and only from the first
-    /// scan on. The rest goes to the state that it was mostly in.
-    fn divide_time(&mut self, now_ns: u64, ran_ns: u64) {
+    /// Divides the wall time by what the task did. Its CPU time is measured only between the first
+    /// scan and the last. The rest goes to the state that it was mostly in.
+    fn divide_time(&mut self, now_ns: u64) {
         let wall_ns = now_ns.saturating_sub(self.span.key.started_ns);
         // A scan that had to wait for symbols can come after a later repeat of the one before it.
         if wall_ns < self.span.times.wall_ns() {
             return;
         }
-        let before_ns = self.first_scan_ns.saturating_sub(self.span.key.started_ns);
-        let unseen_ns = if self.state == HolderState::Running { before_ns } else { 0 };
-        let kernel_ns = (ran_ns + unseen_ns).min(wall_ns);
+        let unmeasured_ns = wall_ns.saturating_sub(self.measured_ns);
+        let assumed_ns = if self.state == HolderState::Running { unmeasured_ns } else { 0 };
+        let kernel_ns = (self.ran_ns + assumed_ns).min(wall_ns);
         let ran = Stretch { kernel_ns, unsampled_ns: 0 };
         let mut times = Times { current: ran, total: ran, ..Times::default() };
         match self.state {

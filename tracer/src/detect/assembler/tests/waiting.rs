@@ -116,6 +116,37 @@ fn a_chain_is_one_incident_for_its_root_that_ends_with_the_wait() {
 }
 
 #[test]
+fn a_holder_that_scans_catch_in_brief_preemptions_is_running() {
+    let brief = |round| {
+        let cpu_ns = u64::from(round) * 225 * MS;
+        let busy = ScannedTask { cpu_ns, ..holder(1, Activity::Runnable) };
+        vec![busy, holder(9, Activity::Running), waiter(2, 1)]
+    };
+    let open = blocked(Bench::syscall().scan(1, brief), State::Open);
+    assert_eq!((open.holder_state, open.preempted_by), (Some(HolderState::Running), None));
+    assert_eq!(open.runqueue_ns, 75 * MS);
+}
+
+#[test]
+fn a_holder_that_gave_way_to_the_scan_is_running_unless_it_has_another_rival() {
+    let open_after_one_scan = |rivals: &[ScannedTask]| {
+        let scanner = ScannedTask { is_kspan: true, ..holder(8, Activity::Running) };
+        let mut tasks = vec![holder(1, Activity::Runnable), scanner, waiter(2, 1)];
+        tasks.extend_from_slice(rivals);
+        let mut scan = Scan { at_ns: 250 * MS, tasks, is_repeat: false };
+        let mut bench = Bench::syscall();
+        bench.assembler.observe_scan(&scan, &bench.host);
+        scan.repeat_at(1000 * MS);
+        let reports = bench.assembler.observe_scan(&scan, &bench.host);
+        blocked(reports.into_iter().map(|report| report.incident).collect(), State::Open)
+    };
+    let alone = open_after_one_scan(&[]);
+    assert_eq!((alone.holder_state, alone.runqueue_ns), (Some(HolderState::Running), 0));
+    let starved = open_after_one_scan(&[holder(9, Activity::Runnable)]);
+    assert_eq!((starved.holder_state, starved.kernel_ns), (Some(HolderState::Preempted), 0));
+}
+
+#[test]
 fn a_sleeping_holder_has_until_the_lockup_time_but_a_cycle_has_not() {
     let mut bench = Bench::syscall();
     let asleep = |_| vec![holder(1, Activity::Uninterruptible), waiter(2, 1)];
