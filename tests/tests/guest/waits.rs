@@ -82,7 +82,9 @@ fn sleepers_name_the_holder_of_a_mutex_or_an_rwsem() {
 fn sleepers_name_a_holder_as_running_though_each_scan_takes_its_cpu() {
     Stall::load_module();
     let mut command = Command::new("taskset");
-    command.args(["--cpu-list", &Stall::CPU.to_string(), &variable("KSPAN_BIN")]);
+    // Guests of other architectures have BusyBox's taskset, which has no long options.
+    let cpu_mask = format!("{:x}", 1 << Stall::CPU);
+    command.args([cpu_mask, variable("KSPAN_BIN")]);
     let kspan = Daemon::start(command.args(["trace", "--format=json", LIMIT]));
     let closed = assert_holder_is_named(&kspan, "hold_mutex", "wait_mutex", "mutex");
     closed.assert_is(&[("holder_state", "running")]);
