@@ -48,6 +48,8 @@ fn a_storm_of_short_calls_is_the_heaviest_path_everywhere_and_a_rule_makes_it_on
         "-tags",
         "-unit=ms",
         "-tagfocus=process=^ks-ports$",
+        // The way back to user mode has the call's name too, but it is a path of its own.
+        "-tagignore=kind=^return$",
     ]);
     pprof.arg(format!("http://{}/debug/pprof/profile", daemon.address()));
     let mut pprof = Running::spawn(
