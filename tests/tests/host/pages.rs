@@ -59,6 +59,16 @@ fn frames(browser: &Browser) -> Vec<(String, f64)> {
     serde_json::from_value(found.into()).unwrap()
 }
 
+/// The functions, from the root, of the stack that a flame graph draws last. It sorts them by name.
+fn last_stack(record: &Record) -> Vec<&str> {
+    let stacks = record.0["stacks"].as_array().unwrap();
+    let from_root = stacks.iter().map(|stack| {
+        let frames = stack["frames"].as_array().unwrap();
+        frames.iter().rev().map(|frame| frame.as_str().unwrap()).collect()
+    });
+    from_root.max().unwrap()
+}
+
 fn fetch(url: &str, options: &[&str]) -> Vec<u8> {
     let output = Command::new("curl").args(["-sSf", "--noproxy", "*", url]).args(options).output();
     output.map(|output| Some(output.stdout).filter(|_| output.status.success())).unwrap().unwrap()
@@ -103,14 +113,13 @@ fn a_browser_goes_from_the_list_to_a_zoomed_flame_graph_and_names_stay_text() {
     // A label may lie anywhere over its frame, and must let a click through.
     let takes_clicks = browser.each(".flame text", "getComputedStyle(e).pointerEvents != 'none'");
     assert!(!takes_clicks.is_empty() && !takes_clicks.contains(&true.into()), "{takes_clicks:?}");
-    let (at, (tip, _)) = whole.iter().enumerate().rfind(|(_, (_, width))| *width < 0.99).unwrap();
-    browser.follow(&format!(".flame a:nth-of-type({}) rect", at + 1));
+    // The samples may all lie on one line of calls, so a zoom need not hide any frame. Whatever
+    // the graph's shape, its last frame leads to one stack alone, across the whole width.
+    browser.follow(".flame a:last-of-type rect");
+    assert_eq!(browser.texts(".flame a:not(:first-of-type) text"), last_stack(odd));
     let zoomed = frames(&browser);
-    assert!(zoomed.len() < whole.len(), "{zoomed:?}");
-    assert!(
-        zoomed.iter().any(|(other, width)| other == tip && *width > 0.99),
-        "{tip} in {zoomed:?}"
-    );
+    assert!(zoomed.iter().all(|(_, width)| *width > 0.99), "{zoomed:?}");
+    assert_eq!(zoomed.last().unwrap().0, whole.last().unwrap().0);
     browser.follow("#unzoom");
     assert_eq!(frames(&browser), whole);
 
