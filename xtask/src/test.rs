@@ -293,7 +293,9 @@ impl Tests<'_> {
             process::as_root("timeout", &variables)?
                 .args(["--foreground", HOST_TIMEOUT])
                 .arg(&executable.path)
-                .args(["--test-threads=1", "--exact"])
+                // A failure is explained at once, beside its test. A captured explanation would
+                // come after the last test, and be lost if the timeout ended the run.
+                .args(["--test-threads=1", "--nocapture", "--exact"])
                 .args(names)
                 .current_dir(&executable.package_folder),
         )
