@@ -9,6 +9,7 @@ pub mod paths;
 pub mod profile;
 mod rejudge;
 mod repeats;
+mod rivals;
 pub mod scan;
 mod schedule;
 mod spinning;

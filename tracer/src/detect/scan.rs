@@ -26,14 +26,17 @@ impl Scan {
         self.is_repeat = true;
     }
 
-    /// The task that has a preempted one's CPU. If that is kspan, it is the one that had it last.
-    pub fn rival_of(&self, preempted: &ScannedTask) -> Option<&ScannedTask> {
+    /// The tasks that want a preempted one's CPU, apart from kspan. The one that has it comes first,
+    /// and then those that had it last.
+    pub fn rivals_of(&self, preempted: &ScannedTask) -> Vec<&ScannedTask> {
         let rivals = self.tasks.iter().filter(|each| {
             let wants_cpu = matches!(each.activity, Activity::Running | Activity::Runnable);
             let is_other = each.task.tid != preempted.task.tid && !each.is_kspan;
             wants_cpu && is_other && each.cpu == preempted.cpu
         });
-        rivals.min_by_key(|rival| (rival.activity != Activity::Running, rival.queued_ns))
+        let mut rivals: Vec<_> = rivals.collect();
+        rivals.sort_by_key(|rival| (rival.activity != Activity::Running, rival.queued_ns));
+        rivals
     }
 
     /// Whether kspan has a preempted task's CPU, and no other task wants it.
@@ -41,7 +44,7 @@ impl Scan {
         let has_its_cpu =
             |each: &ScannedTask| each.activity == Activity::Running && each.cpu == preempted.cpu;
         self.tasks.iter().any(|each| each.is_kspan && has_its_cpu(each))
-            && self.rival_of(preempted).is_none()
+            && self.rivals_of(preempted).is_empty()
     }
 }
 

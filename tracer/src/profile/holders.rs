@@ -67,7 +67,7 @@ fn count(scan: &Scan, each_ns: u64, holders: &mut Named<PreemptedHolder>) {
         };
         let rival = match holder.activity {
             Activity::Throttled => Some("(its cgroup's quota)"),
-            _ => scan.rival_of(holder).map(|rival| rival.task.process.as_str()),
+            _ => scan.rivals_of(holder).first().map(|rival| rival.task.process.as_str()),
         };
         let totals = entry(holders, &holder.task.process);
         add(&mut totals.samples, 1);

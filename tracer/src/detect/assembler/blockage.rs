@@ -9,6 +9,7 @@ use super::{Host, Report};
 use crate::detect::chains::{Chains, Root};
 use crate::detect::judge::{Judge, Verdict};
 use crate::detect::profile::Profile;
+use crate::detect::rivals::RivalTally;
 use crate::detect::scan::{Scan, ScannedTask};
 use crate::detect::victims::VictimTally;
 use crate::detect::{Observation, SpanKey};
@@ -30,7 +31,7 @@ pub struct Blockage {
     state_counts: [u32; HolderState::COUNT],
     last_state: HolderState,
     state: HolderState,
-    preempted_by: Option<Thread>,
+    rivals: RivalTally,
     /// Set if the record's task waits too.
     waits_for: Option<WaitsFor>,
     is_deadlock: bool,
@@ -72,7 +73,7 @@ impl Blockage {
             state_counts: [0; HolderState::COUNT],
             last_state: HolderState::Unknown,
             state: HolderState::Unknown,
-            preempted_by: None,
+            rivals: RivalTally::default(),
             waits_for: None,
             is_deadlock: false,
             victims: VictimTally::default(),
@@ -149,10 +150,8 @@ impl Blockage {
         if self.state_counts[self.last_state as usize] >= self.state_counts[self.state as usize] {
             self.state = self.last_state;
         }
-        if self.last_state == HolderState::Preempted
-            && let Some(rival) = scan.rival_of(subject)
-        {
-            self.preempted_by = Some(Thread::from(&rival.task));
+        if self.last_state == HolderState::Preempted {
+            self.rivals.add(&scan.rivals_of(subject));
         }
     }
 
@@ -258,7 +257,7 @@ impl Blockage {
     fn complete(&self, incident: &mut Incident) {
         incident.holder_state = Some(self.state);
         incident.preempted_by =
-            self.preempted_by.clone().filter(|_| self.state == HolderState::Preempted);
+            self.rivals.heaviest().filter(|_| self.state == HolderState::Preempted).cloned();
         incident.deadlock = self.is_deadlock;
         incident.waits_for = self.waits_for.clone();
         incident.victims = self.victims.for_record();

@@ -147,6 +147,42 @@ fn a_holder_that_gave_way_to_the_scan_is_running_unless_it_has_another_rival() {
 }
 
 #[test]
+fn a_holder_is_preempted_by_the_task_that_ran_most_and_not_by_a_passer_by() {
+    let rival =
+        |tid, activity, cpu_ms| ScannedTask { cpu_ns: cpu_ms * MS, ..holder(tid, activity) };
+    for passing_round in 0..4 {
+        let tasks = |round| {
+            let hog_ms = u64::from(round) * 240;
+            let mut tasks = vec![holder(1, Activity::Runnable), waiter(2, 1)];
+            // This one is starved too, and has used much CPU time before.
+            tasks.push(rival(7, Activity::Runnable, 90_000 + u64::from(round)));
+            if round == passing_round {
+                tasks.push(rival(8, Activity::Running, 200_000));
+                tasks.push(rival(9, Activity::Runnable, hog_ms));
+            } else {
+                tasks.push(rival(9, Activity::Running, hog_ms));
+            }
+            tasks
+        };
+        let open = blocked(Bench::syscall().scan(1, tasks), State::Open);
+        assert_eq!(open.preempted_by.unwrap().tid, 9, "{passing_round}");
+    }
+}
+
+#[test]
+fn a_rival_keeps_its_time_while_it_is_away_but_gains_none_elsewhere() {
+    let tasks = |round| {
+        let elapsed_ns = u64::from(round) * 250 * MS;
+        let hog = ScannedTask { cpu_ns: elapsed_ns / 2, ..holder(9, Activity::Running) };
+        let visitor = ScannedTask { cpu_ns: elapsed_ns, ..holder(8, Activity::Running) };
+        let rival = if matches!(round, 0 | 3) { visitor } else { hog };
+        vec![holder(1, Activity::Runnable), waiter(2, 1), rival]
+    };
+    let open = blocked(Bench::syscall().scan(1, tasks), State::Open);
+    assert_eq!(open.preempted_by.unwrap().tid, 9);
+}
+
+#[test]
 fn a_sleeping_holder_has_until_the_lockup_time_but_a_cycle_has_not() {
     let mut bench = Bench::syscall();
     let asleep = |_| vec![holder(1, Activity::Uninterruptible), waiter(2, 1)];
