@@ -112,7 +112,8 @@ fn it_samples_a_command_by_itself_and_passes_on_its_status() {
 #[test]
 fn the_longest_span_under_the_limit_is_known_to_two_periods() {
     let daemon = Daemon::run(&["--max-kernel-time=1s"]);
-    let true_ns = perform("urandom 60").number("cpu_ns");
+    // The bound holds only if no sample lands on another task, so none may share the call's CPU.
+    let true_ns = perform("urandom 60 --priority 1").number("cpu_ns");
     catch_up(&daemon);
     let path = &paths(&daemon, &["--comm=ks-urandom", "--name=readv", "--sort=longest"])[0];
     assert_within(

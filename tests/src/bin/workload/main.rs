@@ -1,6 +1,8 @@
-//! Workloads for the end-to-end tests: `workload NAME [ARGUMENT...] [--cpu N] [--name COMM]`.
+//! Workloads for the end-to-end tests:
+//! `workload NAME [ARGUMENT...] [--cpu N] [--priority N] [--name COMM]`.
 //!
-//! Each prints one JSON object with what the kernel's own accounting says of it.
+//! Each prints one JSON object with what the kernel's own accounting says of it. `--priority` gives
+//! it a real-time priority.
 
 #![expect(clippy::unwrap_used, reason = "a panic is how a workload fails")]
 
@@ -28,6 +30,9 @@ fn main() {
     };
     if let Some(cpu) = option("--cpu") {
         sys::pin(cpu.to_str().unwrap().parse().unwrap());
+    }
+    if let Some(priority) = option("--priority") {
+        sys::set_policy(libc::SCHED_FIFO, priority.to_str().unwrap().parse().unwrap());
     }
     let name = option("--name");
     let words: Vec<_> = words.into_iter().map(|word| word.into_string().unwrap()).collect();

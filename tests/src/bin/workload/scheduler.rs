@@ -112,7 +112,7 @@ pub fn kworker(length: Duration) -> Value {
 
 /// Wakes every few milliseconds at real-time priority.
 pub fn alarms(length: Duration) -> Value {
-    set_policy(libc::SCHED_FIFO, 1);
+    sys::set_policy(libc::SCHED_FIFO, 1);
     json!({ "steps": repeat(length, || std::thread::sleep(Duration::from_millis(5))) })
 }
 
@@ -125,15 +125,11 @@ pub fn handoffs(length: Duration) -> Value {
         sys::set_name("ks-reader");
         while reader.read(&mut [0; PAGE]).unwrap() > 0 {}
     });
-    set_policy(libc::SCHED_IDLE, 0);
+    sys::set_policy(libc::SCHED_IDLE, 0);
     let steps = repeat_enough(length, || writer.write_all(&[0; 3 * PAGE]).unwrap());
     call!(SYS_kill, child, libc::SIGKILL);
     sys::reap(child);
     json!({ "steps": steps })
-}
-
-fn set_policy(policy: i32, priority: i32) {
-    call!(SYS_sched_setscheduler, 0, policy, &raw const priority);
 }
 
 /// The first touch of a shared page, under the lock.

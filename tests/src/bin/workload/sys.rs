@@ -30,6 +30,10 @@ pub fn pin(cpu: usize) {
     call!(SYS_sched_setaffinity, 0, size_of_val(&mask), &raw const mask);
 }
 
+pub fn set_policy(policy: i32, priority: i32) {
+    call!(SYS_sched_setscheduler, 0, policy, &raw const priority);
+}
+
 pub fn set_name(name: impl AsRef<[u8]>) {
     let name = CString::new(name.as_ref()).unwrap();
     call!(SYS_prctl, libc::PR_SET_NAME, name.as_ptr());
